@@ -1,0 +1,123 @@
+"""Compile a tensor function ahead of time, and keep the result on disk.
+
+`torch.compile` traces its function again in every process, which takes longer than most fits. An
+AOTInductor package loads in milliseconds and serves every size of data.
+"""
+
+import hashlib
+import os
+import platform
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from platformdirs import user_cache_path
+from torch import Tensor
+
+from jvtorch.tensors import list_tensors, map_tensors
+
+Function = Callable[..., Sequence[Tensor]]
+# Sizes to trace with: distinct, so that no two axes are taken for one, and typical, to guide the code generator.
+EXAMPLE_SIZES = {"c": 8, "n": 1000, "k": 11, "p": 23, "r": 29, "m": 31, "z": 37}
+OPTIONS = {
+    "cpp.enable_floating_point_contract_flag": "fast",
+    "cpp.threads": 1,
+    "cpp.enable_tiling_heuristics": False,
+    "aot_inductor.precompile_headers": False,
+}
+
+UNCOMPILED = ("effects", "parameters", "posterior", "prior", "prior_choices", "prior_draws", "pyro_models", "scaling")
+
+_loaded: dict[Path, Any] = {}
+
+
+def cache_directory() -> Path:
+    """Where compiled kernels are kept: `JVTORCH_CACHE`, or the user's cache folder."""
+    return Path(os.environ.get("JVTORCH_CACHE") or user_cache_path("jvtorch"))
+
+
+def compile_function(
+    function: Function, arguments: tuple[Any, ...], axes: Sequence[str], announce: Callable[[], None]
+) -> Function:
+    """Return `function`, compiled for arguments like these.
+
+    `arguments` are nested tuples of tensors and constants. `axes` spells out the axes of the leading tensors,
+    a letter for a size that may vary and a dot for one that may not. `announce` is called before a slow,
+    uncached compilation.
+    """
+    tensors = list_tensors(arguments)
+    spelled = [*axes, *("." * tensor.dim() for tensor in tensors[len(axes) :])]
+    examples = [
+        tensor.new_ones([EXAMPLE_SIZES.get(axis, size) for axis, size in zip(word, tensor.shape, strict=True)])
+        for tensor, word in zip(tensors, spelled, strict=True)
+    ]
+    descriptions = iter([(example.shape, example.dtype) for example in examples])
+    signature = (function.__qualname__, map_tensors(lambda _: next(descriptions), arguments))
+    key = hashlib.sha256(repr((signature, _platform(tensors[0].device))).encode()).hexdigest()[:32]
+    path = cache_directory() / f"{key}.pt2"
+
+    def flat_function(*flat: Tensor) -> Sequence[Tensor]:
+        remaining = iter(flat)
+        return function(*map_tensors(lambda _: next(remaining), arguments))
+
+    if path not in _loaded:
+        try:
+            _loaded[path] = _load(path, tensors[0].device)
+        except RuntimeError:  # absent or damaged
+            announce()
+            _build(flat_function, examples, spelled, path)
+            _loaded[path] = _load(path, tensors[0].device)
+    run = _loaded[path].run
+    return lambda *values: run([tensor.contiguous() for tensor in list_tensors(values)])
+
+
+def _load(path: Path, device: torch.device) -> Any:
+    if not path.exists():
+        raise RuntimeError(f"{path} is absent")
+    # The public loader wraps this one, and first spends seconds importing the compiler.
+    loader = torch._C._aoti.AOTIModelPackageLoader
+    return loader(str(path), "model", False, 1, -1 if device.index is None else device.index)
+
+
+@cache
+def _platform(device: torch.device) -> tuple[str, ...]:
+    """All else that a kernel depends on. Clusters share one home folder among unlike machines."""
+    source = b"".join(
+        path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")) if path.stem not in UNCOMPILED
+    )
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities()
+    return hashlib.sha256(source).hexdigest(), torch.__version__, platform.system(), repr(hardware)
+
+
+def _build(function: Function, examples: list[Tensor], spelled: list[str], path: Path) -> None:
+    from torch._inductor import aoti_compile_and_package
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    symbolic = [
+        mode.from_tensor(
+            example,
+            symbolic_context=StatelessSymbolicContext(
+                [DimDynamic.STATIC if axis == "." else DimDynamic.DUCK for axis in word]
+            ),
+        )
+        for example, word in zip(examples, spelled, strict=True)
+    ]
+    varying = [{index: torch.export.Dim.DYNAMIC for index, axis in enumerate(word) if axis != "."} for word in spelled]
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with warnings.catch_warnings(), torch.random.fork_rng(), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        warnings.simplefilter("ignore")
+        # Export cannot see through autograd, so first record the backward pass as plain operations.
+        graph = make_fx(function, tracing_mode="symbolic")(*symbolic)
+        graph.graph.eliminate_dead_code()
+        graph.recompile()
+        program = torch.export.export(graph, tuple(examples), dynamic_shapes=tuple(varying))
+        package = Path(scratch) / path.name
+        aoti_compile_and_package(program, package_path=str(package), inductor_configs=dict(OPTIONS))
+        package.replace(path)

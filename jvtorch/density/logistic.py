@@ -1,0 +1,109 @@
+"""The logistic function averaged over a normal distribution.
+
+The sigmoid is written as a mixture of normal CDFs, each of which integrates exactly. The constants come
+from `scripts/fit_logistic_constants.py`. The result's relative error is 1e-4 in float32 and 3e-7 in
+float64, at any variance and in both tails, down to where the probability underflows.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# (weight, slope) of each normal CDF.
+MIXTURES = {
+    torch.float32: (
+        (0.2574125011522, 0.8984355525789),
+        (0.525778060503, 0.5894383413119),
+        (0.2022306049219, 0.3991540652917),
+        (0.0145788334229, 0.27820984166),
+    ),
+    torch.float64: (
+        (0.0231015387834, 1.1864624743418),
+        (0.1775263373726, 0.8841380871206),
+        (0.3398765844555, 0.6707777289802),
+        (0.2909524822336, 0.5148553940447),
+        (0.1341931569336, 0.4009439970626),
+        (0.0314113488347, 0.3171137506534),
+        (0.0028827862708, 0.2534768589498),
+        (5.57651159e-05, 0.2019722326717),
+    ),
+}
+TAIL_STRETCH = 0.3
+TAIL_POLYNOMIAL = (0.1201115329, 0.1133475633, 0.1457512798, -0.0198222857, 0.2185452539, -0.077929912)
+# Past these, a tail is below 1e-28 or 1e-280; going on would only produce slow subnormal numbers.
+FARTHEST = {torch.float32: 11.0, torch.float64: 36.0}
+
+
+def _normal_tail(distance: Tensor, bell: Tensor) -> Tensor:
+    """Phi(-distance) for distance >= 0, given bell = exp(-distance^2 / 2)."""
+    if distance.dtype == torch.float64:
+        return 0.5 * torch.erfc(distance * math.sqrt(0.5))
+    t = 1 / (1 + TAIL_STRETCH * distance)
+    polynomial = TAIL_POLYNOMIAL[-1] * t
+    for coefficient in TAIL_POLYNOMIAL[-2::-1]:
+        polynomial = (polynomial + coefficient) * t
+    return bell * polynomial
+
+
+def _value_and_slopes(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    # F(m, v) = exp(m + v / 2) F(-m - v, v) moves the far lower tail to where the mixture is accurate.
+    tilt = mean + 0.5 * variance
+    reflect = tilt < 0
+    centre = torch.where(reflect, -mean - variance, mean)
+    weight, slope = mean.new_tensor(MIXTURES[mean.dtype]).T.reshape(2, -1, *[1] * mean.dim())
+    scale = 1 / (variance + slope**-2).sqrt()
+    distance = (centre.abs() * scale).clamp(max=FARTHEST[mean.dtype])
+    bell = (-0.5 * distance.square()).exp()
+    tail = (weight * _normal_tail(distance, bell)).sum(0)
+    density = weight / math.sqrt(2 * math.pi) * bell * scale
+    probability = torch.where(centre < 0, tail, 1 - tail)
+    inverse = 1 / probability
+    by_mean = density.sum(0) * inverse
+    by_variance = -0.5 * centre * (density * scale.square()).sum(0) * inverse
+    return (
+        probability.log() + tilt.clamp(max=0),
+        torch.where(reflect, 1 - by_mean, by_mean),
+        torch.where(reflect, 0.5 - by_mean + by_variance, by_variance),
+    )
+
+
+class _LogExpectedSigmoid(torch.autograd.Function):
+    """Closed-form derivatives reuse the value's exponentials, at a fraction of autograd's cost."""
+
+    @staticmethod
+    def forward(context: Any, mean: Tensor, variance: Tensor) -> Tensor:
+        value, by_mean, by_variance = _value_and_slopes(mean, variance)
+        context.save_for_backward(by_mean, by_variance)
+        return value
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        by_mean, by_variance = context.saved_tensors
+        return upstream * by_mean, upstream * by_variance
+
+
+def log_expected_sigmoid(mean: Tensor, variance: Tensor) -> Tensor:
+    """log E[sigmoid(g)] for g ~ Normal(mean, variance), elementwise."""
+    return _LogExpectedSigmoid.apply(*torch.broadcast_tensors(mean, variance))
+
+
+def draw_given_success(mean: Tensor, variance: Tensor, uniforms: Tensor) -> Tensor:
+    """Draw g from the density proportional to sigmoid(g) Normal(g; mean, variance), using uniforms (3, ...).
+
+    In each normal CDF of the mixture, success means that g plus normal noise is positive.
+    """
+    reflect = mean + 0.5 * variance < 0
+    centre = torch.where(reflect, -mean - variance, mean)
+    weight, slope = mean.new_tensor(MIXTURES[mean.dtype]).T.reshape(2, -1, *[1] * centre.dim())
+    spread = (variance + slope**-2).sqrt()
+    success = 0.5 * torch.erfc(-(centre / spread).clamp(min=-FARTHEST[mean.dtype]) * math.sqrt(0.5))
+    cumulative = (weight * success).cumsum(0)
+    component = (cumulative[:-1] < uniforms[0] * cumulative[-1]).sum(0, keepdim=True)
+    spread, success = (each.expand_as(success).gather(0, component)[0] for each in (spread, success))
+    pull = variance / spread
+    residual_sd = (variance - pull.square()).relu().sqrt()
+    drawn = centre - pull * torch.special.ndtri(uniforms[1] * success) + residual_sd * torch.special.ndtri(uniforms[2])
+    return torch.where(reflect, -drawn, drawn)

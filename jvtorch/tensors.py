@@ -1,0 +1,26 @@
+"""Walk the tensors inside nested tuples, named or not."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+Tree = TypeVar("Tree")
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Tree) -> Tree:
+    """Copy `tree` with `function` applied to each tensor in it."""
+    node: Any = tree
+    if isinstance(node, Tensor):
+        node = function(node)
+    elif isinstance(node, tuple):
+        items = [map_tensors(function, item) for item in node]
+        node = type(node)(*items) if hasattr(node, "_fields") else tuple(items)
+    return node
+
+
+def list_tensors(tree: object) -> list[Tensor]:
+    """The tensors of `tree`, in the order that `map_tensors` visits them."""
+    found: list[Tensor] = []
+    map_tensors(found.append, tree)
+    return found
