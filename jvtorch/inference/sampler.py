@@ -1,0 +1,141 @@
+"""Run HMC: warm up until settled, then draw until converged."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jvtorch.inference.adaptation import adapt_step, adapt_transport
+from jvtorch.inference.diagnostics import chain_diagnostics, shortfall
+from jvtorch.inference.hmc import Dynamics, Point
+from jvtorch.inference.mode import Mode
+from jvtorch.inference.target import Target, normal_noise, uniform_noise
+from jvtorch.inference.transport import Transport
+
+WINDOWS = (160, 320, 480, 800, 1600, 3200)  # warm-up draws, over all chains, between updates of the map
+FINAL_WINDOW = 20  # iterations that tune only the step size
+FIRST_DRAWS = 250  # per chain, before the first look at convergence
+LEAST_TOTAL_DRAWS = 2000
+MAX_STEPS = 64
+RETRIES = 3
+CHECKED_DRAWS = 10
+
+
+@dataclass
+class SamplerState:
+    """All that a run needs to go on, with the generator's state."""
+
+    transport: Transport
+    point: Point
+    step_size: float = 0.7
+    length: float = math.pi / 2
+    window: int = 0  # `len(WINDOWS)` is the final window, and beyond it draws are kept
+    warmup_iterations: int = 0
+    gradients: int = 0  # per chain, retries aside
+    goal: int = 0  # draws per chain at the next look at convergence
+    records: list[Tensor] = field(default_factory=list)  # a tensor (chains, width) per iteration of this window
+
+    @property
+    def warming_up(self) -> bool:
+        """Whether draws are still being discarded."""
+        return self.window <= len(WINDOWS)
+
+    def kept(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """Positions (chains, draws, dimension) and the sampler's statistics (chains, draws)."""
+        table = torch.stack(self.records[: self.goal], 1)
+        lp, acceptance, diverging, energy = table[..., -4:].unbind(2)
+        statistics = {"lp": lp, "acceptance_rate": acceptance, "diverging": diverging > 0, "energy": energy}
+        return table[..., :-4], statistics
+
+
+def start_sampler(target: Target, modes: list[Mode], chains: int, generator: torch.Generator) -> SamplerState:
+    """Spread the chains over the modes, and push every fourth as far toward a plateau as the density allows."""
+    noise = normal_noise(generator, chains, target.dimension)
+    centres = torch.stack([modes[chain % len(modes)].approximation.centre for chain in range(chains)])
+    position = torch.stack([modes[chain % len(modes)].approximation.colour(noise[chain]) for chain in range(chains)])
+    lowest = modes[-1].log_density - 2 * target.dimension - 10
+    for _ in range(20):  # a normal approximation can reach where a skewed posterior does not
+        too_low = target.value_and_gradient(position)[0] < lowest
+        if not too_low.any():
+            break
+        position = position.where(~too_low[:, None], (position + centres) / 2)
+    for _ in range(6 if chains >= 4 else 0):
+        farther = target.inflate(position[3::4], 1.4)
+        position[3::4] = farther.where(target.value_and_gradient(farther)[0][:, None] > lowest, position[3::4])
+    transport = Transport(modes[0].approximation)
+    return SamplerState(transport, Dynamics(target, transport).at_position(position))
+
+
+def run_sampler(
+    target: Target,
+    state: SamplerState,
+    generator: torch.Generator,
+    report: Callable[[Tensor], np.ndarray],
+    draws: int | None,
+    max_draws: int,
+) -> Iterator[None]:
+    """Advance `state`, yielding after each iteration, when it is fit to be saved.
+
+    Keeps `draws` per chain or, given None, goes on until the parameters that `report` computes from
+    positions have converged or `max_draws` is reached. The chains do not depend on where they will stop.
+    """
+    chains = len(state.point.standard)
+    state.goal = draws or min(max_draws, max(state.goal, FIRST_DRAWS, math.ceil(LEAST_TOTAL_DRAWS / chains)))
+    while True:
+        while state.warming_up or len(state.records) < state.goal:
+            (_warm_up if state.warming_up else _draw)(target, state, generator)
+            yield
+        position = state.kept()[0]
+        missing = 0.0 if draws or state.goal >= max_draws else shortfall(chain_diagnostics(report(position)))
+        if missing > 1:
+            state.goal = min(max_draws, math.ceil(state.goal * min(2.0, 1.2 * missing)))
+        elif target.refine(_some(position)):
+            state.records, state.point = [], Dynamics(target, state.transport).at(state.point.standard)
+        else:
+            return
+
+
+def _some(position: Tensor) -> Tensor:
+    flat = position.flatten(0, 1)
+    return flat[torch.linspace(0, len(flat) - 1, CHECKED_DRAWS, device=flat.device).long()]
+
+
+def _steps(state: SamplerState, generator: torch.Generator) -> int:
+    """A random number of steps, whose mean covers the trajectory's length."""
+    jitter, rounding = uniform_noise(generator, 2).tolist()
+    steps = min(MAX_STEPS, max(1, int(state.length / state.step_size * (0.85 + 0.5 * jitter) + rounding)))
+    state.gradients += steps
+    return steps
+
+
+def _draw(target: Target, state: SamplerState, generator: torch.Generator) -> None:
+    dynamics = Dynamics(target, state.transport)
+    state.point, transition = dynamics.transition(
+        state.point, state.step_size, _steps(state, generator), RETRIES, generator
+    )
+    state.records.append(torch.column_stack([state.point.position, state.point.target_log_density, *transition]))
+
+
+def _warm_up(target: Target, state: SamplerState, generator: torch.Generator) -> None:
+    dynamics = Dynamics(target, state.transport)
+    state.point, transition = dynamics.transition(state.point, state.step_size, _steps(state, generator), 1, generator)
+    is_final = state.window == len(WINDOWS)
+    age = len(state.records) + FINAL_WINDOW * is_final
+    state.step_size = adapt_step(state.step_size, float(transition.acceptance.mean()), age)
+    state.records.append(torch.cat([state.point.position, state.point.target_gradient], 1))
+    state.warmup_iterations += 1
+    chains = len(state.point.standard)
+    if len(state.records) < (FINAL_WINDOW if is_final else max(WINDOWS[state.window] // min(chains, 16), 20)):
+        return
+
+    position, gradient = torch.stack(state.records)[len(state.records) // 5 :].chunk(2, 2)
+    if is_final:
+        target.refine(_some(position), margin=0.7)
+        state.window += 1
+    else:
+        state.transport, state.length, settled = adapt_transport(state.transport, position, gradient, state.window > 0)
+        state.window = len(WINDOWS) if settled and state.window > 0 else state.window + 1
+    state.records, state.point = [], Dynamics(target, state.transport).at_position(state.point.position)
