@@ -1,0 +1,1 @@
+"""Files and formulas to a cohort of tensors."""

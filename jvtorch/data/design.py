@@ -1,0 +1,225 @@
+"""Checked terms to a design matrix, through formulaic."""
+
+import ast
+import copy
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import formulaic
+import numpy as np
+import pandas as pd
+import torch
+from formulaic.errors import FormulaicError
+from formulaic.parser import types as parsed
+from formulaic.transforms import stateful_transform
+
+from jvtorch.data import columns
+from jvtorch.data.syntax import ARRAY_FUNCTIONS, BASES, SIZE_SETTINGS, Factor, Term, variable_nodes, variables
+from jvtorch.density.expressions import spline_column
+from jvtorch.errors import InputError
+
+MAX_COLUMNS = 500
+
+
+def knot_probabilities(count: int) -> np.ndarray:
+    """The quantiles at which a restricted cubic spline takes its knots by default."""
+    outer = 0.1 if count == 3 else 0.05 if count < 7 else 0.025
+    return np.linspace(outer, 1 - outer, count)
+
+
+def check_knots(knots: Any) -> None:
+    """`knots` must be a count or a list of three or more increasing numbers."""
+    listed = isinstance(knots, list | tuple) and all(isinstance(knot, int | float) for knot in knots)
+    if not ((isinstance(knots, int) and knots >= 3) or (listed and len(knots) >= 3 and (np.diff(knots) > 0).all())):
+        raise InputError(f"rcs() needs three or more increasing knots, or their number; it has {knots}.")
+
+
+def check_knots_reach(knots: Sequence[float], low: float, high: float, name: str) -> None:
+    """Refuse knots that all lie outside the bulk of the values, from `low` to `high`."""
+    if not any(low <= knot <= high for knot in knots):
+        raise InputError(
+            f"The knots {list(knots)} all miss the values of {name}, most of which lie between {low:.3g} and "
+            f"{high:.3g}. Move them, or leave `knots` out to take quantiles."
+        )
+
+
+@stateful_transform
+def _rcs(x: pd.Series, knots: Any = 3, _state: Any = None) -> dict[int, np.ndarray]:
+    values = np.array(x, dtype=float)
+    if "knots" not in _state:
+        check_knots(knots)
+        if isinstance(knots, int):
+            check_knots(knots := np.quantile(values, knot_probabilities(knots)).tolist())
+        low, high = np.quantile(values, [0.005, 0.995])
+        check_knots_reach(knots, low, high, "its column")
+        _state["knots"] = list(knots)
+    places = torch.tensor(_state["knots"], dtype=torch.float64, device="cpu")
+    curves = [spline_column(torch.from_numpy(values), places, index) for index in range(len(places) - 2)]
+    return dict(enumerate([values, *((curve * (places[-1] - places[0]) ** 3).numpy() for curve in curves)]))
+
+
+CONTEXT = {name: getattr(np, name) for name in ARRAY_FUNCTIONS} | {"rcs": _rcs}
+
+
+def spline_argument(factor: Factor) -> str:
+    """The x of `rcs(x, ...)`, which names the spline's columns."""
+    assert isinstance(factor.tree, ast.Call)
+    return ast.unparse(factor.tree.args[0])
+
+
+@dataclass
+class Design:
+    """Terms, and what was learned from the data that they first saw: levels, knots, centres and scales."""
+
+    terms: list[Term]
+    levels: dict[str, list[str]] = field(default_factory=dict)
+    transform_state: dict[str, Any] = field(default_factory=dict)
+    names: list[str] = field(default_factory=list)
+    owners: list[int] = field(default_factory=list)  # the term that each column comes from
+
+    @classmethod
+    def learn(cls, terms: list[Term], frame: pd.DataFrame, reference: Mapping[str, object]) -> "Design":
+        """Fit the terms to a tidy frame without missing values, indexed by subject."""
+        design = cls(terms)
+        for factor in (factor for term in terms for factor in term):
+            for name in _categorical_uses(factor):
+                column = frame[name]
+                declared = factor.function == "C" or name in reference
+                if columns.is_text(column) and not declared:
+                    columns.refuse_disguised_numbers(column)
+                if declared or columns.is_text(column):
+                    design.levels[name] = _levels(column, reference.get(name))
+        if sum(math.prod(map(design._width, term)) for term in terms) > 2 * MAX_COLUMNS:
+            raise _too_wide(design)
+        design.matrix(frame)
+        if len(design.names) > MAX_COLUMNS:
+            raise _too_wide(design)
+        return design
+
+    def _width(self, factor: Factor) -> int:
+        """Roughly how many columns a factor makes, known before any is built."""
+        if isinstance(factor.tree, ast.Call) and factor.function in BASES:
+            named = [each.value for each in factor.tree.keywords if each.arg in SIZE_SETTINGS]
+            settings = [ast.literal_eval(node) for node in factor.tree.args[1:] + named]
+            sizes = [len(each) if isinstance(each, list | tuple) else each for each in settings]
+            return max([1, *(size for size in sizes if isinstance(size, int))])
+        return max(1, *(len(self.levels.get(name, ())) - 1 for name in factor.variables))
+
+    def matrix(self, frame: pd.DataFrame) -> np.ndarray:
+        """The design (rows, columns) for a tidy frame without missing values."""
+        if len(frame) == 0 or not self.terms:
+            return np.zeros((len(frame), len(self.names)))
+        data: dict[str, Any] = {}
+        codes = {factor.text: self._rewrite(factor, frame, data) for term in self.terms for factor in term}
+        terms = [
+            parsed.Term([parsed.Factor(codes[factor.text], eval_method="python") for factor in term] or [_ONE])
+            for term in self.terms
+        ]
+        spec = formulaic.ModelSpec(
+            formula=formulaic.SimpleFormula(terms, _ordering="none"),
+            na_action="ignore",
+            output="numpy",
+            transform_state=copy.deepcopy(self.transform_state),
+        )
+        try:
+            with warnings.catch_warnings(), np.errstate(all="ignore"):
+                warnings.simplefilter("ignore")
+                result = spec.get_model_matrix(pd.DataFrame(data, index=range(len(frame))), context=CONTEXT)
+        except (FormulaicError, ValueError, TypeError) as error:
+            culprits = [text for text, code in codes.items() if f"`{code}`" in str(error)] or list(codes)
+            raise InputError(f"Cannot evaluate {', '.join(culprits)}: {error.__cause__ or error}") from None
+        if not self.names:
+            self._keep(result.model_spec, codes)
+        matrix = np.array(result, dtype=float)
+        for name, column in zip(self.names, matrix.T, strict=True):
+            if not np.isfinite(column).all():
+                shown = columns.example(pd.Series(column, frame.index), ~np.isfinite(column))
+                raise InputError(f"{name} is not a finite number in every row: it has {shown}.")
+        return matrix
+
+    def _rewrite(self, factor: Factor, frame: pd.DataFrame, data: dict[str, Any]) -> str:
+        """Code for a factor under neutral column names, which it adds to `data`.
+
+        A column's own name might not be valid Python, or might hide a function such as `scale`.
+        """
+        tree, order = copy.deepcopy(factor.tree), variables(self.terms)
+        for node in variable_nodes(tree):
+            name = node.id
+            if name in self.levels and name in _categorical_uses(factor):
+                node.id, values = f"levels_{order.index(name)}_", self._encode(frame[name])
+            else:
+                node.id, values = f"numbers_{order.index(name)}_", columns.require_numbers(frame[name])
+            data[node.id] = values.array
+        for comparison in _text_comparisons(tree):
+            self._check_level(comparison, order)
+        return ast.unparse(tree)
+
+    def _check_level(self, comparison: ast.Compare, order: list[str]) -> None:
+        """A misspelt level would make a condition false in every row."""
+        column, level = sorted([comparison.left, *comparison.comparators], key=lambda x: isinstance(x, ast.Constant))
+        name = order[int(column.id.split("_")[1])] if isinstance(column, ast.Name) else ""
+        if isinstance(level, ast.Constant) and level.value not in self.levels.get(name, ()):
+            raise InputError(
+                f"{level.value!r} is not a level of {name!r}, which has {self.levels.get(name, 'numbers')}."
+            )
+
+    def _encode(self, column: pd.Series) -> pd.Series:
+        labels, levels = columns.as_labels(column), self.levels[str(column.name)]
+        if (unseen := ~labels.isin(levels)).any():
+            shown = columns.example(labels, unseen)
+            raise InputError(
+                f"Column {column.name!r} has the level {shown}, which the fit never saw. It knows {levels}."
+            )
+        return labels.cat.set_categories(levels)
+
+    def _keep(self, spec: formulaic.ModelSpec, codes: dict[str, str]) -> None:
+        self.transform_state = dict(spec.transform_state)
+        for index, (term, structure) in enumerate(zip(self.terms, spec.structure or [], strict=True)):
+            for name in structure.columns:
+                for factor in sorted(term, key=lambda each: -len(codes[each.text])):
+                    code = codes[factor.text]
+                    if factor.function == "rcs":
+                        for column in range(len(self.transform_state[code]["knots"]) - 1):
+                            name = name.replace(f"{code}[{column}]", spline_argument(factor) + "'" * column)
+                    name = name.replace(code, factor.text)
+                self.names.append(name)
+                self.owners.append(index)
+
+
+_ONE = parsed.Factor("1", eval_method="literal")
+
+
+def _text_comparisons(tree: ast.AST) -> list[ast.Compare]:
+    return [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Compare)
+        and any(
+            isinstance(side, ast.Constant) and isinstance(side.value, str) for side in (node.left, *node.comparators)
+        )
+    ]
+
+
+def _categorical_uses(factor: Factor) -> list[str]:
+    """The variables that a factor can take as levels: alone, in C(), or compared with text."""
+    if isinstance(factor.tree, ast.Name) or factor.function == "C":
+        return factor.variables
+    return [node.id for comparison in _text_comparisons(factor.tree) for node in variable_nodes(comparison)]
+
+
+def _levels(column: pd.Series, reference: object | None) -> list[str]:
+    levels = list(columns.as_labels(column).cat.categories)
+    if len(levels) == 1:
+        raise InputError(f"Column {column.name!r} is {levels[0]!r} in every row that is used, so it cannot be a term.")
+    if reference is not None and columns.label(reference) not in levels:
+        raise InputError(f"The reference level {reference!r} is not among those of {column.name!r}: {levels[:20]}.")
+    return sorted(levels, key=lambda level: reference is None or level != columns.label(reference))
+
+
+def _too_wide(design: Design) -> InputError:
+    largest = max(design.levels, key=lambda name: len(design.levels[name]), default=None)
+    hint = f" Column {largest!r} has {len(design.levels[largest]):,} levels." if largest else ""
+    return InputError(f"A design has more than {MAX_COLUMNS} columns, which is the limit.{hint}")
