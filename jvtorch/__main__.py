@@ -1,0 +1,8 @@
+"""`python -m jvtorch`."""
+
+import sys
+
+from jvtorch.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""What follows from a fit: subject effects, prediction, contrasts, checks, comparators and simulation."""

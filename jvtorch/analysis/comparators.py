@@ -1,0 +1,123 @@
+"""The two-stage fits and the summary measures that the joint model is compared with."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from jvtorch.analysis.chunks import effect_draws
+from jvtorch.analysis.least_squares import SubjectRegression
+from jvtorch.blueprint import Blueprint
+from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.density.parameters import Population
+from jvtorch.errors import InputError
+from jvtorch.pilot import MarkerMode, fit_marker, scale_outcome
+
+COLUMNS = ["estimate", "se", "2.5%", "97.5%", "subjects"]
+MODE_SUBJECTS = 20_000  # more would not move the empirical Bayes estimates
+
+
+def two_stage(encoding: Encoding, cohort: Cohort, knots: dict[str, list[float]] | None = None) -> pd.DataFrame:
+    """See `JointModel.two_stage`. `knots` are those of a fit, where the table is to stand beside one."""
+    if encoding.covariates is None:
+        raise InputError("A two-stage fit needs a model with an outcome.")
+    mode = fit_marker(encoding, cohort, MODE_SUBJECTS)
+    blueprint = scale_outcome(mode, cohort, knots)
+    regression = SubjectRegression(blueprint, cohort)
+    names = [f"outcome[{name}]" for name in blueprint.outcome_terms()[1]]
+    designs = {
+        "least squares": _least_squares_design(blueprint, cohort, mode, regression),
+        "empirical Bayes": _empirical_bayes_design(blueprint, cohort, mode),
+    }
+    tables = {method: _logistic(design, cohort.outcome, names) for method, design in designs.items()}
+
+    is_observed = ~blueprint.maps.outcome_is_latent.bool()
+    adjusters = designs["empirical Bayes"][:, is_observed]
+    observed = [name for name, keep in zip(names, is_observed, strict=True) if keep]
+    mean, measures = _summary_measures(cohort, regression, encoding.time)
+    for method, measure in measures.items():
+        pair = torch.stack([measure, mean], 1)
+        used = pair[pair.isfinite().all(1) & cohort.outcome.isfinite()]
+        if len(used) > 2:
+            design = torch.cat([(pair - used.mean(0)) / used.std(0), adjusters], 1)
+            tables[method] = _logistic(design, cohort.outcome, [f"{method}, per SD", "mean, per SD", *observed])
+    return pd.concat(tables, names=["method", "parameter"])
+
+
+def _least_squares_design(
+    blueprint: Blueprint, cohort: Cohort, mode: MarkerMode, regression: SubjectRegression
+) -> Tensor:
+    """The design at each subject's own regression; NaN for a subject with too few visits to have one."""
+    maps, predictor = blueprint.maps, blueprint.outcome_terms()[0]
+    assert predictor is not None
+    mean = maps.user_mean(mode.population)[0]
+    deviations, residuals = regression.solve(cohort.marker - cohort.fixed @ mean)
+    squares = regression.total(residuals.square()).maximum(mode.reduced.subjects.floor * maps.log_variance_origin.exp())
+    covariates = blueprint.standard_covariates(cohort.covariates)
+    design = predictor.design(maps.twins @ mean + deviations, (squares / regression.freedom).log(), covariates)
+    return design.where(((regression.freedom > 0) & (regression.rank == deviations.shape[1]))[:, None], torch.nan)
+
+
+def _empirical_bayes_design(blueprint: Blueprint, cohort: Cohort, mode: MarkerMode) -> Tensor:
+    """The design's expectation given each subject's marker, at the marker model's mode."""
+    predictor, covariates = blueprint.outcome_terms()[0], blueprint.standard_covariates(cohort.covariates)
+    assert predictor is not None
+    population = Population(*(field.expand(4, *field.shape[1:]) for field in mode.population))
+    return torch.cat(
+        [
+            predictor.design(effects[..., :-1], effects[..., -1], covariates[chunk]).mean((0, 1))
+            for chunk, effects in effect_draws(mode.reduced, population, 64, with_outcome=False)
+        ]
+    )
+
+
+def _summary_measures(
+    cohort: Cohort, regression: SubjectRegression, time: str | None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each subject's mean, and its variability by the usual measures; NaN with fewer than two visits."""
+    counts = cohort.counts.double().where(cohort.counts > 1, torch.nan)
+    mean = regression.total(cohort.marker) / counts
+    sd = (regression.total((cohort.marker - mean[cohort.owner]).square()) / (counts - 1)).sqrt()
+    measures = {"SD": sd}
+    is_positive = bool((mean[counts > 1] > 0).all())
+    if is_positive:
+        measures["CV"] = sd / mean
+    if time is not None:
+        steps = cohort.marker[cohort.tables.time_order(time)].diff(prepend=cohort.marker[:1]).abs()
+        measures["ARV"] = regression.total(steps * (cohort.owner.diff(prepend=cohort.owner[:1]) == 0)) / (counts - 1)
+    if is_positive and (varies := sd > 1e-12 * mean).sum() > 2:
+        # Variability independent of the mean (Rothwell et al. 2010): SD over the power of the mean that it grows with.
+        power = np.polyfit(mean[varies].log().numpy(), sd[varies].log().numpy(), 1)[0]
+        measures["VIM"] = sd / (mean / mean.nanmean()) ** power
+    return mean, measures
+
+
+def _logistic(design: Tensor, outcome: Tensor, names: list[str]) -> pd.DataFrame:
+    used = design.isfinite().all(1) & outcome.isfinite()
+    estimate, se = logistic_regression(design[used].numpy(), outcome[used].numpy())
+    table = np.column_stack([estimate, se, estimate - 1.959964 * se, estimate + 1.959964 * se])
+    return pd.DataFrame(table, names, COLUMNS[:4]).assign(subjects=int(used.sum()))
+
+
+def logistic_regression(
+    design: np.ndarray, outcome: np.ndarray, offset: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Estimates and standard errors by statsmodels; NaN where no maximum exists."""
+    from statsmodels.genmod.families import Binomial
+    from statsmodels.genmod.generalized_linear_model import GLM
+
+    nothing = np.full(design.shape[1], np.nan)
+    if len(design) <= design.shape[1]:
+        return nothing, nothing
+    orthonormal, triangle = np.linalg.qr(design)  # uncentred columns would defeat the solver's rank test
+    if (np.abs(triangle.diagonal()) <= 1e-11 * np.linalg.norm(design, axis=0)).any():
+        return nothing, nothing
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        found = GLM(outcome, orthonormal, Binomial(), offset=offset).fit()
+        if not found.converged or found.deviance < 1e-6:
+            return nothing, nothing
+        back = np.linalg.inv(triangle)
+        return back @ found.params, np.sqrt(np.diag(back @ found.cov_params() @ back.T))

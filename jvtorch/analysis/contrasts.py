@@ -1,0 +1,188 @@
+"""Odds ratios between two settings of the outcome's predictors, through splines and interactions."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from jvtorch.data import columns
+from jvtorch.data.specification import VARIANCE_NAMES, is_latent
+from jvtorch.data.syntax import variables
+from jvtorch.errors import InputError, require_known
+from jvtorch.result import Result
+
+POWERS = {"variance": 1.0, "sd": 0.5}  # of the variance
+CURVE_POINTS = 80
+
+
+class Contrasts:
+    """Evaluates g at settings of the predictors. What a setting leaves out stays at the population's mean,
+    or at a factor's reference level."""
+
+    def __init__(self, result: Result) -> None:
+        self.blueprint, self.encoding = result.blueprint, result.blueprint.encoding
+        predictor, names = self.blueprint.outcome_terms()
+        if predictor is None or self.encoding.covariates is None:
+            raise InputError("This model has no outcome, so it has no effects to contrast.")
+        self.predictor, self.levels = predictor, self.encoding.covariates.levels
+        self.coefficients = result.draws.flatten(0, 1)[:, -len(names) :]
+        self.predictors = variables(self.encoding.model.outcome_terms)
+        maps, population = self.blueprint.maps, result.population()
+        self.centre = maps.user_centre(population).mean(0)
+        self.covariance = maps.effect_basis @ population.covariance.mean(0) @ maps.effect_basis.T
+
+    def _normal(self, name: str) -> tuple[float, float]:
+        """The population mean and SD of a coefficient, or for any variance name of the log variance."""
+        if name in VARIANCE_NAMES:
+            return float(self.centre[-1]), float(self.covariance[-1, -1].sqrt())
+        weights = self.blueprint.coefficient_weights[name]
+        return float(weights @ self.centre[:-1]), float(weights @ self.covariance[:-1, :-1] @ weights) ** 0.5
+
+    def moments(self, name: str) -> tuple[float, float]:
+        """A numeric predictor's population mean and SD."""
+        if not is_latent(name):
+            return self.encoding.typical[name]["mean"], self.encoding.typical[name]["sd"]
+        mean, sd = self._normal(name)
+        if name not in POWERS:
+            return mean, sd
+        expected = math.exp(POWERS[name] * mean + (POWERS[name] * sd) ** 2 / 2)
+        return expected, expected * math.sqrt(math.expm1((POWERS[name] * sd) ** 2))
+
+    def quantiles(self, name: str, probabilities: Any) -> np.ndarray:
+        """A latent predictor's population quantiles."""
+        mean, sd = self._normal(name)
+        values = mean + sd * torch.special.ndtri(torch.tensor(probabilities, dtype=torch.float64)).numpy()
+        return np.exp(POWERS[name] * values) if name in POWERS else values
+
+    def is_continuous(self, name: str) -> bool:
+        """Whether a predictor is neither a factor nor two-valued."""
+        return is_latent(name) or (name not in self.levels and not self.encoding.typical[name]["two_valued"])
+
+    def design(self, settings: list[Mapping[str, Any]]) -> Tensor:
+        """The outcome's design (settings, columns)."""
+        has_variance = any(name in VARIANCE_NAMES for name in self.predictors)
+        for setting in settings:
+            require_known(
+                "predictor of the outcome", setting, dict.fromkeys([*self.predictors, *VARIANCE_NAMES * has_variance])
+            )
+        observed = pd.DataFrame(index=pd.Index(["in the contrast"] * len(settings)))
+        for name in self.encoding.model.covariates:
+            usual = self.levels[name][0] if name in self.levels else self.moments(name)[0]
+            values = pd.Series([setting.get(name, usual) for setting in settings], observed.index, object, name)
+            observed[name] = columns.tidy(values, name in self.encoding.text_columns).array
+        covariates = self.blueprint.standard_covariates(torch.from_numpy(self.encoding.observed_columns(observed)))
+        effects = torch.stack([self._effects(setting) for setting in settings])
+        design = self.predictor.design(effects[:, :-1], effects[:, -1], covariates)
+        if not design.isfinite().all():
+            raise InputError("The outcome's terms are not finite at these values.")
+        return design
+
+    def _effects(self, setting: Mapping[str, Any]) -> Tensor:
+        """(b, u) at which the formula's own latent names have the values set, or else their means."""
+        for name in filter(is_latent, setting):
+            value = setting[name]
+            if not isinstance(value, numbers.Real) or not math.isfinite(value) or (name in POWERS and value <= 0):
+                raise InputError(f"{name} must be a {'positive ' * (name in POWERS)}number; it is {value!r}.")
+        effects = self.centre.clone()
+        given = [name for name in setting if name in VARIANCE_NAMES]
+        if len(given) > 1:
+            raise InputError(f"{' and '.join(given)} are the same quantity. Set one of them.")
+        for name in given or [name for name in self.predictors if name in VARIANCE_NAMES][:1]:
+            value = setting.get(name, self.moments(name)[0])
+            effects[-1] = math.log(value) / POWERS[name] if name in POWERS else value
+        if names := [name for name in self.predictors if name in self.blueprint.coefficient_weights]:
+            sd = self.covariance.diagonal()[:-1].sqrt()
+            spread = effects.new_tensor([self._normal(name)[1] for name in names])
+            rows = torch.stack([self.blueprint.coefficient_weights[name] for name in names]) * sd / spread[:, None]
+            shift = (
+                effects.new_tensor([setting[name] - self._normal(name)[0] if name in setting else 0 for name in names])
+                / spread
+            )
+            solution = torch.linalg.pinv(rows) @ shift
+            if not torch.allclose(rows @ solution, shift, atol=1e-6):
+                raise InputError(
+                    f"{', '.join(names)} determine one another, so one cannot change while the rest stay. Set them together."
+                )
+            effects[:-1] += sd * solution
+        return effects
+
+    def differences(self, settings: list[Mapping[str, Any]], against: Mapping[str, Any]) -> np.ndarray:
+        """The posterior median and 95% interval of g at each setting less g at `against`, (settings, 3)."""
+        design = self.design([*settings, against])
+        return np.quantile(((design[:-1] - design[-1]) @ self.coefficients.T).numpy(), [0.5, 0.025, 0.975], axis=1).T
+
+    def ratio(self, pairs: Mapping[str, Any], at: Mapping[str, Any]) -> dict[str, Any]:
+        """One row of a table of odds ratios."""
+        first, second = ({**at, **{name: pair[side] for name, pair in pairs.items()}} for side in (0, 1))
+        with np.errstate(over="ignore"):
+            ratios = np.exp(self.differences([first], second)[0])
+        return dict(zip(("ratio", "2.5%", "97.5%"), ratios, strict=True)) | {"scale": "odds ratio"}
+
+
+def _without(at: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
+    same = VARIANCE_NAMES if name in VARIANCE_NAMES else (name,)
+    return {key: value for key, value in (at or {}).items() if key not in same}
+
+
+def _show(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def contrast(result: Result, pairs: Mapping[str, Any], at: Mapping[str, Any] | None) -> pd.DataFrame:
+    """See `Fit.contrast`."""
+    if not isinstance(pairs, Mapping) or not pairs or any(np.shape(pair) != (2,) for pair in pairs.values()):
+        raise InputError("A contrast gives each predictor two values, as in {'variance': (2.5, 0.5)}.")
+    if both := set(pairs) & set(at or {}):
+        raise InputError(f"{both.pop()} is both contrasted and held fixed by `at`.")
+    words = [f"{name} {_show(pair[0])} vs {_show(pair[1])}" for name, pair in pairs.items()]
+    words += [f"at {name} = {_show(value)}" for name, value in (at or {}).items()]
+    return pd.DataFrame([Contrasts(result).ratio(pairs, at or {})], pd.Index([", ".join(words)], name="contrast"))
+
+
+def effects(
+    result: Result, at: Mapping[str, Any] | None, percentiles: tuple[float, float] | None = None
+) -> pd.DataFrame:
+    """See `Fit.effects`. With `percentiles`, latent predictors go from the second of them to the first."""
+    contrasts, rows = Contrasts(result), {}
+    for name in contrasts.predictors:
+        steps: dict[str, tuple[Any, Any, str]]
+        if name in contrasts.levels:
+            reference, *others = contrasts.levels[name]
+            steps = {f"{name}[{level}]": (level, reference, f"{level} against {reference}") for level in others}
+        elif not contrasts.is_continuous(name):
+            high, low = (contrasts.encoding.typical[name][end] for end in ("high", "low"))
+            steps = {name: (high, low, f"{columns.label(high)} against {columns.label(low)}")}
+        elif percentiles and is_latent(name):
+            high, low = contrasts.quantiles(name, np.divide(percentiles, 100)).tolist()
+            steps = {name: (high, low, "percentile {:g} against {:g}".format(*percentiles))}
+        else:
+            mean, sd = contrasts.moments(name)
+            steps = {name: (mean + sd, mean, f"1 population SD of {name} ({sd:.3g}) above its mean")}
+        for key, (value, against, per) in steps.items():
+            rows[key] = contrasts.ratio({name: (value, against)}, _without(at, name)) | {
+                "per": per,
+                "value": value,
+                "against": against,
+            }
+    return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="predictor"))
+
+
+def effect_curve(result: Result, name: str, at: Mapping[str, Any] | None) -> pd.DataFrame:
+    """See `Fit.effect_curve`."""
+    contrasts = Contrasts(result)
+    contrasts.design([{name: 1.0}] if is_latent(name) or name not in contrasts.predictors else [{}])
+    if not contrasts.is_continuous(name):
+        raise InputError(f"{name} has levels, not a curve. fit.effects() contrasts them.")
+    if is_latent(name):
+        low, high = contrasts.quantiles(name, [0.005, 0.995])
+    else:
+        low, high = (contrasts.encoding.typical[name][end] for end in ("low", "high"))
+    mean, held = contrasts.moments(name)[0], _without(at, name)
+    grid = np.union1d(np.linspace(low, high, CURVE_POINTS), [mean])
+    table = contrasts.differences([held | {name: value} for value in grid], held | {name: mean})
+    return pd.DataFrame(table, pd.Index(grid, name=name), ["log_odds", "2.5%", "97.5%"])

@@ -1,0 +1,99 @@
+"""Leave-one-subject-out comparison, by Pareto-smoothed importance sampling."""
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.special import logsumexp
+
+from jvtorch.analysis.chunks import PLACEMENT_STEPS, integrands
+from jvtorch.data.cohort import Cohort
+from jvtorch.density.quadrature import stretched_rule
+from jvtorch.errors import ConvergenceWarning, InputError
+from jvtorch.inference.diagnostics import MAX_PARETO_K, smooth_weights
+from jvtorch.result import Result
+
+# One subject matters less in a larger cohort, so its weights are flatter and fewer draws serve.
+LEAST_DRAWS, MOST_DRAWS, DRAWS_TIMES_SUBJECTS = 400, 2000, 500_000
+
+
+def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
+    """Each subject's expected log predictive density with its own effects integrated out, and its k-hat."""
+    size, nodes = len(cohort.counts), result.run.nodes
+    population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, LEAST_DRAWS, MOST_DRAWS)))
+    dtype = torch.float32 if nodes < 47 else torch.float64
+    rule, table = stretched_rule(nodes, PLACEMENT_STEPS, dtype), np.empty((size, 4))
+    for chunk, integrand in integrands(result.blueprint.reduce(cohort), population, nodes, dtype=dtype):
+        deviation, log_weights = rule.place(integrand)
+        joint = integrand.integrate(deviation, log_weights).T.numpy()
+        marker = (integrand.log_marker(integrand.node(deviation)) + log_weights).logsumexp(1) + integrand.log_constant()
+        smoothed, pareto_k = smooth_weights(-joint)
+        flat = np.ptp(joint, axis=1) < 1e-3  # a subject with no data has no tail to fit
+        smoothed[flat], pareto_k[flat] = -np.log(joint.shape[1]), 0
+        elpd, in_sample = logsumexp(joint + smoothed, 1), logsumexp(joint, 1) - np.log(joint.shape[1])
+        table[chunk] = np.column_stack(
+            [elpd, elpd - logsumexp(marker.T.numpy() + smoothed, 1), in_sample - elpd, pareto_k]
+        )
+    table[cohort.outcome.isnan().numpy(), 1] = np.nan
+    frame = pd.DataFrame(table, cohort.ids, ["elpd", "elpd_outcome", "p_loo", "pareto_k"])
+    if high := int((frame["pareto_k"] > MAX_PARETO_K).sum()):
+        message = f"Pareto k-hat exceeds {MAX_PARETO_K} for {high} subjects, so their LOO terms are unreliable."
+        warnings.warn(f"{message} fit.loo(pointwise=True) shows which.", ConvergenceWarning, stacklevel=4)
+    return frame
+
+
+def _total(values: pd.Series) -> tuple[float, float]:
+    return values.sum(min_count=1), values.std() * values.count() ** 0.5
+
+
+def summarise_loo(pointwise: pd.DataFrame) -> pd.DataFrame:
+    """One row of totals."""
+    row = dict(
+        zip(
+            ("elpd", "se", "elpd_outcome", "se_outcome"),
+            _total(pointwise["elpd"]) + _total(pointwise["elpd_outcome"]),
+            strict=True,
+        )
+    )
+    high = int((pointwise["pareto_k"] > MAX_PARETO_K).sum())
+    return pd.DataFrame([row | {"p_loo": pointwise["p_loo"].sum(), "high_pareto_k": high}], ["loo"])
+
+
+def require_same_data(cohorts: Mapping[str, Cohort]) -> None:
+    """Densities compare only if they are of the same numbers."""
+    (first_name, first), *others = cohorts.items()
+
+    def marker(cohort: Cohort) -> np.ndarray:
+        return cohort.marker.numpy()[np.lexsort([cohort.marker.numpy(), cohort.tables.owner])]
+
+    for name, other in others:
+        same = {
+            "subjects": len(first.ids) == len(other.ids) and bool((first.ids == other.ids).all()),
+            "visits": first.counts.equal(other.counts),
+            "marker values or transform": np.array_equal(marker(first), marker(other)),
+            "outcomes (a missing covariate leaves an outcome out)": first.outcome.nan_to_num(-1).equal(
+                other.outcome.nan_to_num(-1)
+            ),
+        }
+        for what, agrees in same.items():
+            if not agrees:
+                raise InputError(
+                    f"The fits {first_name!r} and {name!r} differ in their {what}, so LOO cannot compare them."
+                )
+
+
+def compare_loo(pointwise: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """The models from best to worst, each against the best, with the paired standard error."""
+    table = pd.concat([summarise_loo(each) for each in pointwise.values()]).set_axis(
+        pd.Index(list(pointwise), name="model")
+    )
+    table = table.sort_values("elpd", ascending=False, kind="stable")
+    best = pointwise[table.index[0]]
+    for column, end in (("elpd", ""), ("elpd_outcome", "_outcome")):
+        table[[f"difference{end}", f"se_difference{end}"]] = [
+            _total(pointwise[name][column] - best[column]) for name in table.index
+        ]
+    order = [name + end for end in ("", "_outcome") for name in ("elpd", "se", "difference", "se_difference")]
+    return table[[*order, "p_loo", "high_pareto_k"]]

@@ -1,0 +1,57 @@
+"""Each subject's own coefficients and variance, and the curves that they give."""
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from jvtorch.analysis.chunks import effect_draws
+from jvtorch.blueprint import Blueprint
+from jvtorch.data.cohort import Cohort
+from jvtorch.result import Result
+
+POPULATION_DRAWS, DRAWS_EACH = 50, 16
+
+
+def named_effects(blueprint: Blueprint, effects: Tensor) -> dict[str, Tensor]:
+    """Every latent name's value, from (b, u) on the last axis."""
+    values = {name: effects[..., :-1] @ weights for name, weights in blueprint.coefficient_weights.items()}
+    log_variance = effects[..., -1]
+    return values | {"variance": log_variance.exp(), "sd": (log_variance / 2).exp(), "log_variance": log_variance}
+
+
+def mean_and_interval(draws: Tensor) -> np.ndarray:
+    """The mean and the central 95% interval of draws (draws, subjects), as (subjects, 3)."""
+    ordered = np.sort(draws.T.contiguous().numpy(), axis=1)
+    places = np.clip(np.array([0.025, 0.975]) * ordered.shape[1] - 0.5, 0, ordered.shape[1] - 1)
+    below, share = places.astype(int), places % 1
+    above = np.minimum(below + 1, ordered.shape[1] - 1)
+    return np.column_stack([ordered.mean(1), ordered[:, below] * (1 - share) + ordered[:, above] * share])
+
+
+def subject_effects(result: Result, cohort: Cohort) -> pd.DataFrame:
+    """Posterior means and 95% intervals, given each subject's marker and outcome."""
+    blueprint = result.blueprint
+    names = [*blueprint.coefficient_weights, "variance", "sd", "log_variance"]
+    table = np.empty((len(cohort.counts), 3 * len(names)))
+    population = result.population(POPULATION_DRAWS)
+    for chunk, effects in effect_draws(blueprint.reduce(cohort), population, DRAWS_EACH, True, result.run.nodes):
+        table[chunk] = np.hstack(
+            [mean_and_interval(draws) for draws in named_effects(blueprint, effects.flatten(0, 1)).values()]
+        )
+    frame = pd.DataFrame(table, cohort.ids, [name + end for name in names for end in ("", "_lower", "_upper")])
+    frame.insert(0, "visits", cohort.counts.numpy())
+    return frame
+
+
+def fitted(result: Result, cohort: Cohort, effects: pd.DataFrame) -> pd.DataFrame:
+    """The marker at each visit beside its posterior mean for the subject and for the population."""
+    blueprint = result.blueprint
+    mean = blueprint.maps.user_mean(result.population()).mean(0)
+    deviations = torch.tensor(effects[blueprint.effect_names[:-1]].to_numpy()) - blueprint.maps.twins @ mean
+    population = cohort.fixed @ mean
+    own = population + (cohort.random * deviations[cohort.owner]).sum(1)
+    time = blueprint.encoding.time
+    frame = cohort.tables.visits[[time] if time else []].assign(observed=cohort.marker.numpy())
+    frame = frame.assign(subject_fit=own.numpy(), population_fit=population.numpy())
+    return frame.iloc[cohort.tables.time_order(time)]

@@ -1,0 +1,94 @@
+"""The `jvtorch` command."""
+
+import argparse
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import jvtorch as jv
+from jvtorch.storage import write_text
+
+DONE, BAD_INPUT, NOT_CONVERGED, STOPPED = 0, 2, 3, 4
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jvtorch",
+        description="Does how much a marker fluctuates within a person predict a later outcome?",
+        epilog="Exit status: 0 done, 2 bad input, 3 not converged, 4 stopped and resumable.",
+    )
+    parser.add_argument("--version", action="version", version=jv.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    fit = commands.add_parser("fit", help="fit the model of a config; the same command resumes it")
+    fit.add_argument("config", type=Path, help="a TOML file with [data], [model] and [fit]")
+    fit.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
+    fit.add_argument("--data", type=Path, metavar="FILE", help="the visits, in place of the config's path")
+    fit.add_argument("--method", help="hmc (the default) or svi")
+    fit.add_argument("--seed", type=int)
+    fit.add_argument("--device", help="auto (the default), cpu or cuda")
+    fit.add_argument("--draws", type=int, help="draws per chain; more than before extends a finished run")
+    fit.add_argument("--max-time", type=float, metavar="SECONDS", help="save and stop after this long")
+    fit.add_argument("--quiet", action="store_true", help="show no progress")
+    fit.set_defaults(command=_fit)
+
+    example = commands.add_parser("example", help="write a simulated cohort as CSV")
+    example.add_argument("name", choices=["hrs_like", "paper_simulation"])
+    example.add_argument("--out", type=Path, required=True, metavar="FILE")
+    example.add_argument("--subjects", type=int)
+    example.add_argument("--seed", type=int, default=0)
+    example.set_defaults(command=_example)
+    return parser
+
+
+def _fit(arguments: argparse.Namespace) -> int:
+    from jvtorch.config import read_config, read_data
+
+    config = read_config(arguments.config, ("data", "model", "fit"))
+    if "checkpoint" in config["fit"]:
+        raise jv.InputError("The command keeps its checkpoint in --out. Leave `checkpoint` out of [fit].")
+    given = {name: getattr(arguments, name) for name in ("method", "seed", "device", "draws", "max_time")}
+    options = config["fit"] | {name: value for name, value in given.items() if value is not None}
+    options["progress"] = not arguments.quiet and options.get("progress", True)
+    # A quick look and the final answer may share a folder.
+    options["checkpoint"] = arguments.out / (
+        "checkpoint-svi.jvt" if options.get("method") == "svi" else "checkpoint.jvt"
+    )
+    from jvtorch.options import Options
+
+    Options.from_mapping(options)
+    visits, subjects = read_data(config["data"], arguments.config.parent, arguments.data)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", jv.PriorWarning)  # printed with the fit
+        fit = jv.JointModel(**config["model"]).fit(visits, subjects, **options)
+    print(fit)
+    write_text(arguments.out / "summary.csv", fit.summary().to_csv(lineterminator="\n"))
+    fit.save(arguments.out / "fit.jvt")
+    return DONE if fit.converged else NOT_CONVERGED
+
+
+def _example(arguments: argparse.Namespace) -> int:
+    size = {} if arguments.subjects is None else {"subjects": arguments.subjects}
+    cohort = getattr(jv.examples, arguments.name)(seed=arguments.seed, **size)
+    write_text(arguments.out, cohort.to_csv(index=False, lineterminator="\n"))
+    return DONE
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    arguments = _parser().parse_args(words)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *rest, **more: print(f"jvtorch: warning: {message}", file=sys.stderr)
+            return int(arguments.command(arguments))
+    except (jv.InputError, OSError) as error:
+        print(f"jvtorch: error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except (jv.Stopped, KeyboardInterrupt):
+        print("\njvtorch: stopped. The same command resumes the run.", file=sys.stderr)
+        return STOPPED
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,235 @@
+"""A fitted model."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from jvtorch import checkpoint, printing
+from jvtorch.analysis import contrasts
+from jvtorch.analysis.comparators import two_stage
+from jvtorch.analysis.loo import compare_loo, pointwise_loo, require_same_data, summarise_loo
+from jvtorch.analysis.prediction import Times, predict
+from jvtorch.analysis.predictive_checks import Checks, posterior_checks
+from jvtorch.analysis.simulation import simulate_fit
+from jvtorch.analysis.subject_effects import fitted, subject_effects
+from jvtorch.data.cohort import Cohort
+from jvtorch.errors import InputError, require_known
+from jvtorch.inference.devices import isolated
+from jvtorch.result import Result
+from jvtorch.resuming import data_difference
+from jvtorch.storage import write_text
+
+if TYPE_CHECKING:
+    from jvtorch.model import JointModel
+
+
+class Fit:
+    """Posterior draws and all that follows from them. `JointModel.fit` and `jv.load` make one."""
+
+    def __init__(self, result: Result, cohort: Cohort | None) -> None:
+        self.result, self._cohort = result, cohort
+        self._checks: dict[int, Checks] = {}
+
+    @isolated()
+    def __repr__(self) -> str:
+        return printing.describe_result(self.result)
+
+    @property
+    def model(self) -> "JointModel":
+        """The model that was fitted."""
+        from jvtorch.model import JointModel
+
+        return JointModel(**self.result.blueprint.encoding.model.arguments())
+
+    @property
+    def has_data(self) -> bool:
+        """Whether the fitted data are attached. A loaded fit has none unless `jv.load` was given them."""
+        return self._cohort is not None
+
+    @property
+    def cohort(self) -> Cohort:
+        """The data that were fitted, as tensors."""
+        if self._cohort is None:
+            raise InputError("A saved fit holds no data, and this needs them. Open it with jv.load(path, visits).")
+        return self._cohort
+
+    @property
+    def converged(self) -> bool:
+        """Whether the estimates can be relied on. Printing the fit gives the reasons."""
+        return not self.result.problems
+
+    @property
+    def seed(self) -> int:
+        """The seed that was given or drawn."""
+        return self.result.run.seed
+
+    @property
+    @isolated()
+    def prior_led(self) -> list[str]:
+        """The outcome coefficients that the prior is deciding."""
+        return list(self.result.prior_led)
+
+    @property
+    def draws(self) -> pd.DataFrame:
+        """Chain, draw and a column per parameter."""
+        chains, draws, _ = self.result.draws.shape
+        table = pd.DataFrame(self.result.draws.flatten(0, 1).numpy(), columns=self.result.names, copy=True)
+        table.insert(0, "draw", np.tile(np.arange(draws), chains))
+        table.insert(0, "chain", np.repeat(np.arange(chains), draws))
+        return table
+
+    def summary(self) -> pd.DataFrame:
+        """A row per parameter: mean, SD, quantiles and, for HMC, Monte Carlo error, ESS and R-hat."""
+        return self.result.summary.copy()
+
+    @cached_property
+    @isolated()
+    def _subject_effects(self) -> pd.DataFrame:
+        return subject_effects(self.result, self.cohort)
+
+    def subject_effects(self) -> pd.DataFrame:
+        """A row per subject: the posterior mean and 95% interval of each own effect, given marker and outcome."""
+        return self._subject_effects.copy()
+
+    @isolated()
+    def fitted(self) -> pd.DataFrame:
+        """A row per visit: the marker as modelled, the subject's own fitted curve and the population's."""
+        return fitted(self.result, self.cohort, self._subject_effects)
+
+    @isolated()
+    def predict(
+        self, visits: pd.DataFrame, subjects: pd.DataFrame | None = None, times: Times | None = None
+    ) -> pd.DataFrame:
+        """Risks for any subjects, from their marker history and covariates alone. Outcomes are never read.
+
+        The interval is that of the risk given the history, from the posterior of the population's parameters.
+        A subject with a missing covariate gets NaN.
+
+        With `times`, there is a row per subject and time, which uses only the visits up to that time. It also
+        forecasts a new measurement there, on the scale of the marker formula's left side. `times` is a list;
+        or `"visits"`, for each subject's own; or a frame of ids, times and any other predictors of the marker
+        that change between visits, without which there is no forecast.
+        """
+        return predict(self.result, visits, subjects, times)
+
+    @isolated()
+    def contrast(self, values: Mapping[str, tuple[Any, Any]], at: Mapping[str, Any] | None = None) -> pd.DataFrame:
+        """The odds ratio of the first value of each predictor against its second: posterior median and 95% interval.
+
+        Other predictors stay at `at`, or else at their population mean or reference level. That matters only
+        under interactions.
+        """
+        return contrasts.contrast(self.result, values, at)
+
+    @isolated()
+    def effects(self, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
+        """A `contrast` for each predictor: one population SD above its mean, or each level against the reference."""
+        return contrasts.effects(self.result, at)
+
+    @isolated()
+    def effect_curve(self, predictor: str, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
+        """The log odds along one predictor against its population mean: posterior median and 95% band."""
+        return contrasts.effect_curve(self.result, predictor, at)
+
+    @isolated()
+    def check(self, table: str = "summary", *, seed: int = 0) -> pd.DataFrame:
+        """Posterior predictive checks.
+
+        `"summary"` has a row per check, with the probability that a replicate exceeds the data and whether it
+        passed. `"subjects"` has each subject's chi-square discrepancy p-value. `"marker"` has the density of
+        the observed marker and of some replicates.
+        """
+        require_known("table", [table], ("summary", "subjects", "marker"))
+        if seed not in self._checks:
+            self._checks[seed] = posterior_checks(self.result, self.cohort, seed)
+        return getattr(self._checks[seed], table).copy()
+
+    @cached_property
+    @isolated()
+    def _loo(self) -> pd.DataFrame:
+        return pointwise_loo(self.result, self.cohort)
+
+    def loo(self, *, pointwise: bool = False) -> pd.DataFrame:
+        """The leave-one-subject-out expected log predictive density, in total or by subject.
+
+        `elpd` is of a subject's marker and outcome together, `elpd_outcome` of its outcome given its marker.
+        """
+        return self._loo.copy() if pointwise else summarise_loo(self._loo)
+
+    @isolated()
+    def comparators(self) -> pd.DataFrame:
+        """`JointModel.two_stage` on this fit's data and knots, with the joint model's own rows first."""
+        blueprint = self.result.blueprint
+        table = two_stage(blueprint.encoding, self.cohort, blueprint.knots)
+        own = self.summary().loc[table.loc["least squares"].index].rename(columns={"mean": "estimate", "sd": "se"})
+        own = own.assign(subjects=self.result.data.with_outcome)[table.columns]
+        return pd.concat([pd.concat({"joint": own}, names=table.index.names), table])
+
+    @isolated()
+    def simulate(
+        self, visits: pd.DataFrame, subjects: pd.DataFrame | None = None, *, seed: int | None = None
+    ) -> pd.DataFrame:
+        """A copy of `visits` with the marker and outcome of new subjects, drawn at one draw of the posterior."""
+        return simulate_fit(self.result, visits, subjects, seed)
+
+    @isolated()
+    def report(
+        self, path: str | os.PathLike[str], *, individuals: bool = False, labels: Mapping[str, str] | None = None
+    ) -> None:
+        """Write one self-contained HTML page. It shows nothing of any one subject unless `individuals`.
+
+        `labels` gives columns their names and units for the figures, as in `{"sbp": "SBP (mmHg)"}`.
+        """
+        from jvtorch.report.page import render
+
+        write_text(path, render(self, individuals, labels))
+
+    def to_arviz(self) -> Any:
+        """The draws and the sampler's statistics as ArviZ's container, one variable per parameter."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            import arviz
+
+        groups = {
+            "posterior": dict(zip(self.result.names, self.result.draws.permute(2, 0, 1).numpy().copy(), strict=True))
+        }
+        if self.result.statistics:
+            groups["sample_stats"] = {name: each.numpy().copy() for name, each in self.result.statistics.items()}
+        return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit to one file, without any subject's rows, id or effects. `jv.load` reads it."""
+        if Path(path).expanduser().is_file() and checkpoint.is_checkpoint(path):
+            raise InputError(f"{path} is a checkpoint, which saving the fit there would destroy. Choose another path.")
+        checkpoint.write(path, self.result)
+
+
+@isolated()
+def load(path: str | os.PathLike[str], visits: pd.DataFrame | None = None, subjects: pd.DataFrame | None = None) -> Fit:
+    """Open a saved fit. Give the data that it was fitted to for subject effects, checks and LOO."""
+    result = checkpoint.read(path)
+    if not isinstance(result, Result):
+        raise InputError(f"{path} is a checkpoint, not a saved fit. Resume it with model.fit(visits, checkpoint=path).")
+    if visits is None:
+        return Fit(result, None)
+    encoding = result.blueprint.encoding
+    tables = encoding.tables(visits, subjects, with_outcome=True)
+    if difference := data_difference(result.data.fingerprint, tables.fingerprint()):
+        raise InputError(f"{path} was fitted to other data: {difference}. For new subjects, use fit.predict(visits).")
+    return Fit(result, encoding.cohort(tables))
+
+
+def compare(fits: Mapping[str, Fit] | Sequence[Fit]) -> pd.DataFrame:
+    """Fits of the same data from best to worst by `Fit.loo`, each with its difference from the best."""
+    named = dict(fits) if isinstance(fits, Mapping) else {f"model {number}": fit for number, fit in enumerate(fits, 1)}
+    if len(named) < 2 or not all(isinstance(fit, Fit) for fit in named.values()):
+        raise InputError("`compare` takes two or more fits, in a list or a dictionary by name.")
+    require_same_data({name: fit.cohort for name, fit in named.items()})
+    table = compare_loo({name: fit.loo(pointwise=True) for name, fit in named.items()})
+    return table.assign(converged=[named[name].converged for name in table.index])

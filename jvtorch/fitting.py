@@ -1,0 +1,143 @@
+"""From frames to a result: the one path that every fit and refit takes."""
+
+import secrets
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from jvtorch.blueprint import Blueprint, Reduced
+from jvtorch.checkpoint import Checkpoint
+from jvtorch.data.cohort import Cohort, read_cohort
+from jvtorch.data.specification import Specification
+from jvtorch.density.parameters import Parametrisation
+from jvtorch.density.posterior import LADDER, Posterior
+from jvtorch.inference.devices import choose_device, isolated
+from jvtorch.inference.mode import find_modes
+from jvtorch.inference.sampler import SamplerState, run_sampler, start_sampler
+from jvtorch.inference.svi import STAGE_STEPS, VariationalState, draw_approximation, run_svi, start_svi
+from jvtorch.options import Options
+from jvtorch.pilot import prepare
+from jvtorch.result import DataUsed, Result, RunRecord
+from jvtorch.resuming import Keeper
+
+DEFAULT_CHAINS = {"cpu": 8, "cuda": 16}
+SVI_DRAWS = 3000
+# Fixed by the problem's size, never by what is cached, so that one seed gives one result.
+COMPILE_FROM_SUBJECTS = {"hmc": 750, "svi": 2000}
+COMPILE_UP_TO_TERMS = 5
+
+
+@isolated()
+def fit_frames(
+    model: Specification, visits: pd.DataFrame, subjects: pd.DataFrame | None, options: Options
+) -> tuple[Result, Cohort]:
+    """Check and encode the data, then start or resume a run."""
+    device, keeper = choose_device(options.device), Keeper(options)
+    encoding, cohort = read_cohort(model, visits, subjects)
+    with keeper.locked():
+        if saved := keeper.load(model, cohort.tables.fingerprint(), device):
+            cohort = saved.blueprint.encoding.cohort(cohort.tables)
+            return _run(saved.blueprint, cohort, saved.blueprint.reduce(cohort), saved, keeper), cohort
+        blueprint, reduced, start = prepare(encoding, cohort)
+        return _run(blueprint, cohort, reduced, start, keeper), cohort
+
+
+@isolated()
+def fit_frozen(blueprint: Blueprint, cohort: Cohort, options: Options) -> Result:
+    """Fit a cohort under the units, knots and priors of another."""
+    return _run(blueprint, cohort, blueprint.reduce(cohort), blueprint.neutral_position(), Keeper(options))
+
+
+def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpoint | Tensor, keeper: Keeper) -> Result:
+    options, device = keeper.options, choose_device(keeper.options.device)
+    data = DataUsed.count(cohort, reduced.floored)
+    compiled = _compiling_pays(cohort, options.method) if options.compile is None else options.compile
+    announce = partial(tqdm.write, file=sys.stderr) if options.progress else lambda message: None
+    posterior = Posterior(reduced.structure, blueprint.prior(), reduced.subjects, device, compiled, announce)
+    generator = torch.Generator(device)
+    state: SamplerState | VariationalState
+    if isinstance(origin, Checkpoint):
+        seed, modes, state = origin.seed, origin.modes, origin.state
+        _restore(origin, posterior, generator)
+        announce(f"Resuming from {keeper.path}.")
+    else:
+        seed = secrets.randbits(32) if options.seed is None else options.seed
+        generator.manual_seed(seed)
+        found = find_modes(posterior, origin.to(device))
+        modes = len(found)
+        if options.method == "hmc":
+            state = start_sampler(posterior, found, options.chains or DEFAULT_CHAINS[device.type], generator)
+        else:
+            state = start_svi(posterior, found[0].approximation, generator)
+
+    def snapshot() -> Checkpoint:
+        run = (options.method, seed, device.type, generator.get_state(), posterior.compiled)
+        return Checkpoint(blueprint, data.fingerprint, *run, posterior.rung, posterior.quadrature_error, modes, state)
+
+    report = partial(_report, posterior.structure.parametrisation)
+    title, pause = f"{options.method.upper()} on {device}", 0.2 if sys.stderr.isatty() else 2
+    with tqdm(desc=title, disable=not options.progress, unit=" steps", dynamic_ncols=True, mininterval=pause) as bar:
+        if isinstance(state, SamplerState):
+            steps = run_sampler(posterior, state, generator, report, options.draws, options.max_draws)
+            keeper.drive(steps, snapshot, _show_sampler(bar, state))
+            position, statistics = state.kept()
+            details: dict[str, Any] = {"warmup": state.warmup_iterations}
+        else:
+            keeper.drive(run_svi(posterior, state, generator), snapshot, partial(bar.update, STAGE_STEPS))
+            approximation = draw_approximation(posterior, state, options.draws or SVI_DRAWS, generator)
+            position, statistics = approximation.position[None], {}
+            details = {
+                "warmup": state.stages * STAGE_STEPS,
+                "settled": state.settled,
+                "pareto_k": approximation.pareto_k,
+            }
+    quadrature = (LADDER[posterior.rung][0], posterior.quadrature_error)
+    record = RunRecord(options.method, seed, str(device), posterior.compiled, *quadrature, modes=modes, **details)
+    return Result(
+        blueprint,
+        torch.from_numpy(report(position)),
+        {name: each.cpu() for name, each in statistics.items()},
+        data,
+        record,
+    )
+
+
+def _compiling_pays(cohort: Cohort, method: str) -> bool:
+    return len(cohort.counts) >= COMPILE_FROM_SUBJECTS[method] and cohort.random.shape[1] <= COMPILE_UP_TO_TERMS
+
+
+def _restore(saved: Checkpoint, posterior: Posterior, generator: torch.Generator) -> None:
+    posterior.compiled, posterior.quadrature_error = saved.compiled, saved.quadrature_error
+    posterior.use_rung(saved.rung)
+    if saved.device == generator.device.type:
+        generator.set_state(saved.generator)
+    else:  # another kind of generator, seeded so as not to repeat the stream so far
+        generator.manual_seed(int(np.random.SeedSequence(saved.generator.tolist()).generate_state(1)[0]))
+
+
+def _report(maps: Parametrisation, position: Tensor) -> np.ndarray:
+    """Positions (chains, draws, dimension) as parameters in the user's units."""
+    return maps.report(maps.constrain(position.flatten(0, 1))[0]).view(position.shape).cpu().numpy()
+
+
+def _show_sampler(bar: tqdm, state: SamplerState) -> Callable[[], None]:
+    def show() -> None:
+        if bar.disable:
+            return
+        phase = f"HMC on {state.point.position.device}, {'warm-up' if state.warming_up else 'sampling'}"
+        done = state.warmup_iterations if state.warming_up else len(state.records)
+        if not bar.desc.startswith(phase):
+            bar.set_description_str(phase, refresh=False)
+            bar.reset()
+        bar.total = None if state.warming_up else state.goal
+        bar.set_postfix_str(f"step size {state.step_size:.2f}", refresh=False)
+        bar.update(done - bar.n)
+
+    return show

@@ -1,0 +1,265 @@
+"""The model that users write down."""
+
+import datetime
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+
+from jvtorch import printing
+from jvtorch.analysis import comparators, description, validation
+from jvtorch.analysis.power_transform import power_sensitivity
+from jvtorch.analysis.predictive_checks import prior_checks
+from jvtorch.analysis.simulation import simulate_values
+from jvtorch.data.cohort import read_cohort
+from jvtorch.data.latent import check_latent_terms
+from jvtorch.data.specification import Specification
+from jvtorch.density.posterior import Posterior
+from jvtorch.density.prior_choices import parse_priors
+from jvtorch.density.pyro_models import full_model
+from jvtorch.errors import ConvergenceWarning, InputError, PriorWarning, require_known
+from jvtorch.fit import Fit
+from jvtorch.fitting import fit_frames
+from jvtorch.inference.devices import isolated
+from jvtorch.options import Options
+from jvtorch.pilot import prepare
+
+
+class JointModel:
+    """A repeated marker with a subject's own trend and variance, and an outcome that these predict.
+
+    Parameters
+    ----------
+    subject
+        The id column.
+    marker
+        A formula for the marker's population mean, such as `"sbp ~ years + sex"`. Its left side may be a
+        transform, such as `log(sbp)`.
+    random
+        The right side of a formula for the terms that vary by subject. Their coefficients are `b0` (the
+        intercept), `b1`, ... in the order written.
+    outcome
+        A formula in subject-level columns and in `b0`, `b1`, ..., `level`, `variance`, `sd` and
+        `log_variance`. None fits the marker alone.
+    family
+        The outcome's distribution: `"binary"`, with a logit link.
+    correlate
+        `"all"` correlates the coefficients and the log variance; `"coefficients"` keeps the log variance
+        independent of them; `"none"` keeps all independent.
+    time
+        The time column, for `until`, `first()`, `last()`, tables and plots.
+    until
+        A time, or a subject-level column of times. Later visits are left out.
+    reference
+        Column to its reference level. For the outcome, that is the level that is not the event.
+    priors
+        Parameter or group name to a prior in the user's units, such as `{"outcome": "normal(0, 1)"}`.
+    rounding
+        The step to which the marker was rounded, on the scale of the formula's left side. Inferred if None.
+    """
+
+    def __init__(
+        self,
+        subject: str | None = None,
+        marker: str | None = None,
+        *,
+        random: str = "1",
+        outcome: str | None = None,
+        family: str = "binary",
+        correlate: str = "all",
+        time: str | None = None,
+        until: float | str | datetime.date | None = None,
+        reference: Mapping[str, Any] | None = None,
+        priors: Mapping[str, str] | None = None,
+        rounding: float | None = None,
+        **misspelt: Any,
+    ) -> None:
+        require_known("model argument", misspelt, [each.name for each in fields(Specification)])
+        if subject is None or marker is None:
+            raise InputError("A model needs `subject`, the id column, and `marker`, a formula such as 'sbp ~ years'.")
+        self.specification = Specification(
+            subject=subject,
+            marker=marker,
+            random=random,
+            outcome=outcome,
+            family=family,
+            correlate=correlate,
+            time=time,
+            until=until,
+            reference={} if reference is None else reference,
+            priors={} if priors is None else priors,
+            rounding=rounding,
+        )
+        check_latent_terms(self.specification.outcome_terms)
+        parse_priors(self.specification.priors)
+
+    def __repr__(self) -> str:
+        return printing.describe_model(self.specification)
+
+    def replace(self, **changes: Any) -> "JointModel":
+        """A model like this one, with some arguments changed."""
+        return JointModel(**self.specification.arguments() | changes)
+
+    def fit(
+        self,
+        visits: pd.DataFrame,
+        subjects: pd.DataFrame | None = None,
+        *,
+        method: str = "hmc",
+        device: str | torch.device = "auto",
+        seed: int | None = None,
+        chains: int | None = None,
+        draws: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **options: Any,
+    ) -> Fit:
+        """Fit the model. A fit that has not converged says so in a `ConvergenceWarning`.
+
+        Parameters
+        ----------
+        visits
+            A row per visit.
+        subjects
+            A row per subject. Without it, the outcome and its covariates are read from `visits`.
+        method
+            `"hmc"` for the final answer, or `"svi"` for a quick look.
+        device
+            `"auto"` takes CUDA where there is one; or `"cpu"`, `"cuda"`, `"cuda:1"`.
+        seed
+            One seed gives one result on one machine. If None, one is drawn and printed.
+        chains
+            For HMC: 8 on a CPU and 16 on a GPU by default.
+        draws
+            Draws kept per chain. If None, HMC runs until it has converged, up to `max_draws` (5,000).
+        checkpoint
+            A file to save the run in, every `checkpoint_every` seconds (10). The same call resumes from it.
+            With `max_time`, the run is saved and raises `Stopped` after that many seconds.
+        progress
+            Whether to show a progress bar.
+        **options
+            `max_draws`, `checkpoint_every`, `max_time`, and `compile`: true or false to overrule the choice by size.
+        """
+        named = {"method": method, "device": device, "seed": seed, "chains": chains, "draws": draws}
+        settings = Options.from_mapping(named | {"checkpoint": checkpoint, "progress": progress} | options)
+        result, cohort = fit_frames(self.specification, visits, subjects, settings)
+        fit = Fit(result, cohort)
+        if not fit.converged:
+            warnings.warn(printing.verdict(result), ConvergenceWarning, stacklevel=2)
+        if fit.prior_led:
+            warnings.warn(printing.prior_note(result), PriorWarning, stacklevel=2)
+        return fit
+
+    @isolated()
+    def describe(
+        self,
+        visits: pd.DataFrame,
+        subjects: pd.DataFrame | None = None,
+        *,
+        wave: str | None = None,
+        min_visits: int | None = None,
+        columns: Sequence[str] = (),
+    ) -> pd.DataFrame:
+        """The cohort table: counts, means, SDs and percentages of the model's variables, a column per wave.
+
+        Waves are the values of the column `wave`; without it, the times if those are few, or else the visits'
+        numbers. With `min_visits`, subjects who have fewer are set beside the rest as `excluded`.
+        `columns` adds variables that the model does not use.
+        """
+        encoding, cohort = read_cohort(self.specification, visits, subjects)
+        by_visit = description.read_waves(encoding, cohort, visits, subjects, wave, columns)
+        return description.describe(encoding, cohort, *by_visit, min_visits)
+
+    @isolated()
+    def two_stage(self, visits: pd.DataFrame, subjects: pd.DataFrame | None = None) -> pd.DataFrame:
+        """Log odds ratios from the simpler methods, indexed by method and parameter.
+
+        `least squares` and `empirical Bayes` put each subject's estimated effects into the outcome formula.
+        `SD`, `CV`, `ARV` and `VIM` are per SD, adjusted for the subject's mean and the observed covariates.
+        """
+        return comparators.two_stage(*read_cohort(self.specification, visits, subjects))
+
+    @isolated()
+    def power_sensitivity(
+        self,
+        visits: pd.DataFrame,
+        subjects: pd.DataFrame | None = None,
+        *,
+        powers: Sequence[float] | None = None,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Refit with the marker raised to each of `powers` (0 is the log), and to the one that its likelihood favours.
+
+        Latent predictors are contrasted at their 90th against their 10th percentile, which means the same on
+        every scale. Priors and knots in the marker's units cannot carry over, so all these fits use the defaults.
+        `options` are those of `fit`.
+        """
+        return power_sensitivity(self.specification, visits, subjects, powers, Options.for_refits(options))
+
+    @isolated()
+    def cross_validate(
+        self,
+        visits: pd.DataFrame,
+        subjects: pd.DataFrame | None = None,
+        *,
+        folds: int = 5,
+        predictions: bool = False,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """AUC, Brier score and calibration of risks predicted for held-out subjects.
+
+        With `predictions`, those risks themselves, for `jv.accuracy` and `jv.plots.calibration`.
+        `options` are those of `fit`.
+        """
+        settings = Options.for_refits(options)
+        held_out = validation.held_out_risks(*read_cohort(self.specification, visits, subjects), folds, settings)
+        return held_out if predictions else validation.accuracy(held_out)
+
+    @isolated()
+    def check_priors(
+        self, visits: pd.DataFrame, subjects: pd.DataFrame | None = None, *, table: str = "summary", seed: int = 0
+    ) -> pd.DataFrame:
+        """The data's scale and event rate beside those of cohorts drawn from the prior. See `Fit.check`."""
+        require_known("table", [table], ("summary", "marker"))
+        encoding, cohort = read_cohort(self.specification, visits, subjects)
+        return getattr(prior_checks(prepare(encoding, cohort)[0], cohort, seed), table)
+
+    @isolated()
+    def simulate(
+        self,
+        visits: pd.DataFrame,
+        values: Mapping[str, float],
+        subjects: pd.DataFrame | None = None,
+        *,
+        seed: int | None = None,
+    ) -> pd.DataFrame:
+        """A copy of `visits` with the marker and the outcome drawn from the model.
+
+        `visits` gives the ids, times and covariates. `values` gives each parameter, named as in a summary;
+        correlations left out are zero.
+        """
+        return simulate_values(self.specification, visits, subjects, values, seed)
+
+    @isolated()
+    def pyro_model(
+        self, visits: pd.DataFrame, subjects: pd.DataFrame | None = None, *, form: str = "full"
+    ) -> tuple[Callable[[], Any], list[str]]:
+        """The model on these data as a Pyro model of no arguments, and the names of its parameters.
+
+        Both forms have the unconstrained latent site `position`, and the deterministic site `parameters` in the
+        user's units. `"full"` also has `effects`, (subjects, q + 1); `"collapsed"` integrates those out.
+        """
+        require_known("form", [form], ("full", "collapsed"))
+        encoding, cohort = read_cohort(self.specification, visits, subjects)
+        blueprint, reduced, _ = prepare(encoding, cohort)
+        if form == "collapsed":
+            posterior = Posterior(reduced.structure, blueprint.prior(), reduced.subjects, torch.device("cpu"))
+            posterior.use_rung(3)  # another algorithm will not ask the quadrature to check itself
+            return partial(posterior.model, report=True), blueprint.names
+        padded = blueprint.padded(cohort, torch.arange(len(cohort.counts)))
+        return partial(full_model, reduced.structure, blueprint.prior(), padded, reduced.subjects), blueprint.names

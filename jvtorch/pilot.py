@@ -1,0 +1,144 @@
+"""Freeze a blueprint from a model's first data, by way of a quick fit of the marker alone."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jvtorch.blueprint import Blueprint, Reduced
+from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.data.design import Design
+from jvtorch.data.latent import choose_knots
+from jvtorch.density.effects import draw_deviations
+from jvtorch.density.integral import Integrand
+from jvtorch.density.parameters import Parametrisation, Population
+from jvtorch.density.posterior import Posterior
+from jvtorch.density.prior_choices import build_prior
+from jvtorch.density.quadrature import stretched_rule
+from jvtorch.density.scaling import orthonormal_basis, population_design
+from jvtorch.errors import InputError
+from jvtorch.inference.mode import find_mode
+
+PILOT_SUBJECTS = 3000
+LOGISTIC_PRECISION = 3 / math.pi**2
+
+
+def draft_blueprint(encoding: Encoding, cohort: Cohort) -> Blueprint:
+    """The marker's working units, with no scales yet for the outcome."""
+    marker, root = cohort.marker, math.sqrt(len(cohort.marker))
+    unit = marker.std() if len(marker) > 1 else marker.new_zeros(())
+    if not unit > 1e-12 * marker.abs().max():
+        raise InputError(f"The marker {encoding.marker.names[0]} has the same value at every visit.")
+    fixed_basis = orthonormal_basis(cohort.fixed / root, _by_degree(encoding.fixed), encoding.fixed.names, "marker")
+    random_basis = orthonormal_basis(cohort.random / root, _by_degree(encoding.random), encoding.random.names, "random")
+    if encoding.model.correlate == "none":
+        random_basis = (root / cohort.random.norm(dim=0)).diag()
+    fitted, flat = torch.stack([marker, marker.mean().expand_as(marker)]) @ (cohort.fixed @ fixed_basis) / len(marker)
+    twins = torch.stack([(cohort.fixed == column[:, None]).all(0) for column in cohort.random.T]).double()
+    nothing = marker.new_zeros(0, 0)
+    maps = Parametrisation(
+        correlate=encoding.model.correlate,
+        mean_basis=fixed_basis * unit,
+        mean_origin=fixed_basis @ fitted,
+        twins=twins,
+        effect_basis=torch.block_diag(random_basis * unit, marker.new_ones(1, 1)),
+        log_variance_origin=2 * unit.log(),
+        outcome_basis=nothing,
+        outcome_blur=nothing,
+        outcome_is_latent=marker.new_zeros(0),
+    )
+    known = cohort.covariates[cohort.covariates.isfinite().all(1)].numpy()
+    scaling = torch.from_numpy(np.stack([known.mean(0), np.where(np.ptp(known, axis=0) > 0, known.std(0), 0)]))
+    rounding = encoding.model.rounding
+    rounding = infer_rounding(marker) if rounding is None else float(rounding)
+    return Blueprint(encoding, maps, (flat - fitted) / unit, cohort.random.mean(0), rounding, None, scaling, {})
+
+
+def _by_degree(design: Design) -> list[int]:
+    """Columns from low powers to high: shifting a variable then mixes each only with those before it."""
+    degrees = [sum(factor.degree for factor in design.terms[owner]) for owner in design.owners]
+    return sorted(range(len(degrees)), key=degrees.__getitem__)
+
+
+def infer_rounding(marker: Tensor) -> float:
+    """The least gap between the marker's values; where most values recur, between those, ignoring strays."""
+    values, counts = np.unique(marker.numpy(), return_counts=True)
+    recurring = counts > 1
+    if recurring.sum() > 1 and counts[recurring].sum() > 0.9 * len(marker):
+        values = values[recurring]
+    gaps = np.diff(values)
+    return float(gaps[gaps > 1e-9 * gaps.sum()].min())
+
+
+class MarkerMode(NamedTuple):
+    """The mode of the marker model alone, under the default priors."""
+
+    draft: Blueprint
+    reduced: Reduced  # without the outcome
+    sample: Tensor  # the subjects that it used
+    position: Tensor  # (dimension,)
+    population: Population
+    log_likelihood: float
+
+
+def _marker_only(encoding: Encoding, cohort: Cohort) -> tuple[Blueprint, Reduced]:
+    draft = draft_blueprint(encoding, cohort)
+    reduced = draft.without_outcome().reduce(cohort)
+    return replace(draft, exact_floor=reduced.exact_floor), reduced
+
+
+def fit_marker(encoding: Encoding, cohort: Cohort, most_subjects: int) -> MarkerMode:
+    """Find the marker model's mode, on up to `most_subjects` evenly spaced subjects."""
+    draft, reduced = _marker_only(encoding, cohort)
+    measured = cohort.counts.nonzero()[:, 0]
+    sample = measured[:: math.ceil(len(measured) / most_subjects)]
+    prior = build_prior({}, draft.without_outcome().names, draft.maps, draft.flat_mean)
+    posterior = Posterior(reduced.structure, prior, reduced.subjects.select(sample), torch.device("cpu"))
+    position = find_mode(posterior, draft.neutral_position()).approximation.centre
+    population = draft.maps.constrain(position[None])[0]
+    return MarkerMode(draft, reduced, sample, position, population, float(posterior.log_likelihood(population)))
+
+
+def prepare(encoding: Encoding, cohort: Cohort) -> tuple[Blueprint, Reduced, Tensor]:
+    """The blueprint, the cohort reduced by it, and a position to start from."""
+    if encoding.covariates is None:
+        draft, reduced = _marker_only(encoding, cohort)
+        return draft, reduced, draft.neutral_position()
+    pilot = fit_marker(encoding, cohort, PILOT_SUBJECTS)
+    blueprint = scale_outcome(pilot, cohort)
+    start = torch.cat([pilot.position, pilot.position.new_zeros(blueprint.maps.sizes[-1])])
+    return blueprint, blueprint.with_outcome(pilot.reduced, cohort), start
+
+
+def scale_outcome(marker: MarkerMode, cohort: Cohort, knots: dict[str, list[float]] | None = None) -> Blueprint:
+    """Choose knots, and orthonormalise the outcome's design over the pilot's population, observed columns first."""
+    draft, reduced, sample, _, pilot, _ = marker
+    maps = draft.maps
+    centre, factor = maps.user_centre(pilot)[0], maps.effect_basis @ pilot.scale_tril[0]
+    draft = replace(
+        draft,
+        knots=knots or choose_knots(draft.encoding.model.outcome_terms, float(centre[-1]), float(factor[-1].norm())),
+    )
+    predictor, names = draft.outcome_terms()
+    assert predictor is not None
+    covariates = draft.standard_covariates(cohort.covariates)
+    has_curve = predictor.membership[[bool(part) for part in predictor.curves.parts]].any(0)
+    is_latent = has_curve | predictor.loadings[:, 1:].any(1)
+    moments = population_design(predictor, centre, factor, covariates[cohort.outcome.isfinite()].T)
+    basis = orthonormal_basis(moments, is_latent.argsort(stable=True).tolist(), names, "outcome")
+
+    # Draws of a subject's coefficients differ by what its marker leaves unknown.
+    integrand = Integrand(
+        reduced.structure.form, reduced.structure.coefficients(pilot), reduced.subjects.select(sample)
+    )
+    deviations = draw_deviations(integrand, stretched_rule(11, 2, torch.float64), 16, torch.Generator().manual_seed(0))
+    coefficients = (centre + deviations[0] @ maps.effect_basis.T)[..., :-1]
+    design = predictor.design(coefficients, centre[-1], covariates[sample]) @ basis
+    unknown = (design - design.mean(0)).flatten(0, 1)
+    blur = LOGISTIC_PRECISION * unknown.T @ unknown / len(unknown)
+    return replace(
+        draft, maps=maps._replace(outcome_basis=basis, outcome_blur=blur, outcome_is_latent=is_latent.double())
+    )

@@ -1,0 +1,190 @@
+"""Models and fits in words."""
+
+import math
+import textwrap
+
+import pandas as pd
+
+from jvtorch.data.specification import Specification, is_latent
+from jvtorch.data.syntax import BASES, Term, variables
+from jvtorch.density.families import FAMILIES
+from jvtorch.density.prior_choices import DEFAULTS, SPREAD, group_of
+from jvtorch.result import Result
+
+WIDTH = 110
+MEANINGS = {
+    "level": "the subject's coefficients at the cohort's average random terms: its mean level",
+    "variance": "the subject's residual variance, in the marker's units squared",
+    "sd": "the subject's residual standard deviation",
+    "log_variance": "the natural log of the subject's residual variance",
+}
+
+
+def _sum(terms: list[Term]) -> str:
+    return " + ".join(":".join(factor.text for factor in term) or "1" for term in terms)
+
+
+def _section(title: str, rows: dict[str, str]) -> list[str]:
+    width = max(map(len, rows), default=0)
+    return ["", title, *(f"  {name:<{width}}  {text}" for name, text in rows.items())]
+
+
+def describe_model(model: Specification, random_columns: list[str] | None = None) -> str:
+    """The equations, what each latent name means, and every prior."""
+    structure = {
+        "all": "all correlated",
+        "coefficients": "the coefficients correlated, log_variance independent of them",
+        "none": "all independent",
+    }
+    mean = f"population({_sum(model.marker_terms)}) + own({_sum(model.random_terms)})"
+    equations = {
+        "marker": f"{model.marker_response.text} ~ Normal({mean}, variance)",
+        "subject": f"(b, log_variance) ~ Normal, {structure[model.correlate]}",
+    }
+    if model.outcome_response:
+        equations["outcome"] = (
+            f"{FAMILIES[model.family].link.format(model.outcome_response.text)} = {_sum(model.outcome_terms)}"
+        )
+    if model.until is not None:
+        equations["visits"] = f"those with {model.time} <= {model.until}"
+    used = set(filter(is_latent, variables(model.outcome_terms))) | {"variance", "log_variance"}
+    meanings = coefficient_meanings(model, random_columns) | {
+        name: text for name, text in MEANINGS.items() if name in used
+    }
+    lines = _section(f"Joint model, by {model.subject}", equations)[1:] + _section("Each subject's own", meanings)
+    return "\n".join(lines + _section("Priors", prior_table(model)))
+
+
+def coefficient_meanings(model: Specification, random_columns: list[str] | None) -> dict[str, str]:
+    """What b0, b1, ... are. A spline or a factor has several columns, which only the data reveal."""
+    meanings = {} if model.random_terms[0] else {"b0": "intercept: the value where the other random terms are zero"}
+    if random_columns is not None:
+        slopes = random_columns[len(meanings) :]
+        return meanings | {f"b{index}": f"coefficient of {name}" for index, name in enumerate(slopes, 1)}
+    terms = [term for term in model.random_terms if term]
+    for index, term in enumerate(terms, 1):
+        if any(factor.function in ("C", *BASES) for factor in term):
+            return meanings | {f"b{index}, ...": f"coefficients of the columns of {_sum(terms[index - 1 :])}"}
+        meanings[f"b{index}"] = f"coefficient of {_sum([term])}"
+    return meanings
+
+
+def prior_table(model: Specification) -> dict[str, str]:
+    """Each prior in force, by the name or group that it applies to."""
+    given, defaults = dict(model.priors), dict(DEFAULTS)
+    if "random_sd" in given or ("covariance" in given and model.correlate == "all"):
+        del defaults[SPREAD]
+    if "covariance" in given:
+        del defaults["random_sd"]
+    if "covariance" in given or model.correlate == "none" or (model.correlate != "all" and model.random_terms == [()]):
+        del defaults["random_corr"]
+    if model.outcome is None:
+        del defaults["outcome"]
+    table = {name: f"{text} (default)" for name, text in defaults.items()} | given
+    order = ["mean", "log_variance", "covariance", "random_sd", "random_corr", "outcome"]
+    return dict(sorted(table.items(), key=lambda item: (order.index(group_of(item[0])), "[" in item[0])))
+
+
+def data_rows(result: Result) -> dict[str, str]:
+    """The data used and left out."""
+    data, encoding = result.data, result.blueprint.encoding
+
+    def causes(counts: dict[str, int]) -> str:
+        return "; ".join(f"{count:,} {cause}" for cause, count in counts.items()) or "none"
+
+    rows = {"used": f"{data.visits:,} visits of {data.subjects:,} subjects"}
+    if data.without_visits:
+        rows["used"] += f", {data.without_visits:,} of them with no usable visit"
+    rows["visits left out"] = causes(data.visits_left_out)
+    if encoding.outcome_levels and encoding.model.outcome_response:
+        other, event = encoding.outcome_levels
+        name = encoding.model.outcome_response.text
+        rows["outcome"] = (
+            f"the event is {name} = {event} (against {other}): {data.events:,} of {data.with_outcome:,} subjects"
+        )
+        rows["outcomes left out"] = causes(data.outcomes_left_out) + " (kept in the marker model)" * bool(
+            data.outcomes_left_out
+        )
+    if data.floored:
+        step = result.blueprint.rounding
+        rows["floored"] = (
+            f"{data.floored:,} subjects vary too little to measure (the marker's rounding step is {step:.3g})"
+        )
+    if data.date_columns:
+        rows["dates"] = f"{', '.join(data.date_columns)}: in days since 1970-01-01"
+    for text, knots in result.blueprint.knots.items():
+        rows[f"knots of {text.split(',')[0].rstrip(')')})"] = ", ".join(f"{knot:.4g}" for knot in knots)
+    return rows
+
+
+def method_line(result: Result) -> str:
+    """How the draws were made."""
+    run, (chains, draws, _) = result.run, result.draws.shape
+    how = (
+        f"HMC, {chains} chains of {draws:,} draws"
+        if run.method == "hmc"
+        else f"SVI, {run.warmup:,} steps, {draws:,} draws"
+    )
+    return (
+        f"{how}, seed {run.seed}, on {run.device}, {'compiled' if run.compiled else 'not compiled'}, {run.nodes} nodes"
+    )
+
+
+def verdict(result: Result) -> str:
+    """Whether to rely on the estimates, and what to do if not."""
+    table, is_hmc = result.summary, result.run.method == "hmc"
+    if result.problems and is_hmc:
+        return (
+            f"NOT CONVERGED: {'; '.join(result.problems)}. Do not report these estimates. Ask for more draws "
+            "(with a checkpoint that extends this run), simplify the model or tighten its priors."
+        )
+    if result.problems:
+        return f"NOT CONVERGED, and cannot be trusted: {'; '.join(result.problems)}. Use method='hmc'."
+    if is_hmc:
+        return (
+            f"Converged: R-hat is at most {table['r_hat'].max():.3f}, bulk ESS at least {table['ess_bulk'].min():,.0f} "
+            f"and tail ESS at least {table['ess_tail'].min():,.0f}, with no divergences."
+        )
+    return (
+        f"Converged: Pareto k-hat is {result.run.pareto_k:.2f}. SVI is an approximation; use HMC for numbers to report."
+    )
+
+
+def prior_note(result: Result) -> str:
+    """Names the coefficients that the prior is deciding; empty if there are none."""
+    if not result.prior_led:
+        return ""
+    return f"The prior is deciding {', '.join(result.prior_led)}: another prior would change these estimates or their intervals materially."
+
+
+def format_summary(summary: pd.DataFrame) -> pd.DataFrame:
+    """A summary as text, each row to three digits of its SD."""
+    rows = {}
+    for name, row in summary.iterrows():
+        digits = 2 - math.floor(math.log10(row["sd"])) if 0 < row["sd"] < math.inf else 3
+        style = f",.{max(digits, 0)}f" if digits <= 7 else ".2e"
+        styles = dict.fromkeys(["mean", "sd", "2.5%", "97.5%"], style) | {
+            "ess_bulk": ",.0f",
+            "ess_tail": ",.0f",
+            "r_hat": ".3f",
+        }
+        rows[name] = {column: format(row[column], style) for column, style in styles.items() if column in row}
+    return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def describe_result(result: Result) -> str:
+    """The model in brief, the data used and left out, the estimates and the verdict."""
+    model = result.blueprint.encoding.model
+    formulas = {"marker": model.marker} | ({"outcome": model.outcome} if model.outcome else {})
+    own = coefficient_meanings(model, result.blueprint.encoding.random.names)
+    lines = _section(f"Joint model fitted by {method_line(result)}", formulas | own)[1:] + _section(
+        "Data", data_rows(result)
+    )
+    with pd.option_context("display.max_colwidth", None):
+        lines += ["", format_summary(result.summary).to_string()]
+    notes = [
+        textwrap.fill(note, WIDTH, break_long_words=False, break_on_hyphens=False)
+        for note in (verdict(result), prior_note(result))
+        if note
+    ]
+    return "\n".join([*lines, "", *notes])

@@ -1,0 +1,147 @@
+"""Keep a run's checkpoint: lock it, check that it is this run's, save by the clock, and stop cleanly."""
+
+import glob
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from jvtorch import checkpoint
+from jvtorch.checkpoint import Checkpoint
+from jvtorch.data.columns import label
+from jvtorch.data.specification import Specification
+from jvtorch.errors import InputError, Stopped
+from jvtorch.inference.sampler import SamplerState
+from jvtorch.options import Options
+
+
+class Keeper:
+    """Looks after one checkpoint file. Without a path it does nothing."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.path = None if options.checkpoint is None else Path(options.checkpoint).expanduser().resolve()
+        self.began = self.saved_at = time.monotonic()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the operating system's lock on the checkpoint, which a process gives up by dying."""
+        with ExitStack() as stack:
+            if self.path is not None:
+                try:
+                    self.path.parent.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(filelock.FileLock(self.path.with_name(f".{self.path.name}.lock"), timeout=0))
+                except filelock.Timeout:
+                    raise InputError(f"Another running process is writing the checkpoint {self.path}.") from None
+                except OSError as error:
+                    raise InputError(f"Cannot write the checkpoint {self.path}: {error.strerror}.") from None
+                for leftover in self.path.parent.glob(f".{glob.escape(self.path.name)}.*.partial"):
+                    leftover.unlink()
+            yield
+
+    def load(self, model: Specification, fingerprint: dict[str, str], device: torch.device) -> Checkpoint | None:
+        """The saved run, if there is one. A file that holds anything else is an error, and is left alone."""
+        if self.path is None or not self.path.exists():
+            return None
+        saved = checkpoint.read(self.path, device)
+        if not isinstance(saved, Checkpoint):
+            raise InputError(f"{self.path} is a saved fit, not a checkpoint. Choose another path.")
+        if difference := self._difference(saved, model, fingerprint):
+            raise InputError(
+                f"The checkpoint {self.path} belongs to another run: {difference}. "
+                "Choose another path, or delete it to start afresh."
+            )
+        return saved
+
+    def _difference(self, saved: Checkpoint, model: Specification, fingerprint: dict[str, str]) -> str | None:
+        before, now = (_settings(each) for each in (saved.blueprint.encoding.model, model))
+        before |= {"method": saved.method, "seed": saved.seed}
+        now |= {"method": self.options.method, "seed": saved.seed if self.options.seed is None else self.options.seed}
+        if isinstance(saved.state, SamplerState) and self.options.chains:
+            before["chains"], now["chains"] = len(saved.state.point.position), self.options.chains
+        for name in before | now:
+            if "".join(str(before.get(name)).split()) != "".join(str(now.get(name)).split()):
+                return f"its {name} is {before.get(name)!r}, not {now.get(name)!r}"
+        return data_difference(saved.fingerprint, fingerprint)
+
+    def drive(self, steps: Iterator[None], snapshot: Callable[[], Checkpoint], show: Callable[[], object]) -> None:
+        """Run `steps` to their end, saving before, after and by the clock. Raises `Stopped` if told to stop."""
+        if self.path is None:
+            for _ in steps:
+                show()
+            return
+        with _deferred_signals() as received:
+            saved = self._save(snapshot())
+            for _ in steps:
+                show()
+                now = time.monotonic()
+                out_of_time = self.options.max_time is not None and now - self.began >= self.options.max_time
+                if received or out_of_time or now - self.saved_at >= self.options.checkpoint_every:
+                    saved = self._save(snapshot())
+                if received or out_of_time:
+                    kept = "It is saved in" if saved else "Its last good checkpoint, if any, is"
+                    raise Stopped(f"The run stopped before its end. {kept} {self.path}; the same call resumes it.")
+            self._save(snapshot())
+
+    def _save(self, content: Checkpoint) -> bool:
+        assert self.path is not None
+        try:
+            checkpoint.write(self.path, content)
+        except OSError as error:  # a full disk is no reason to lose the run in memory too
+            warnings.warn(f"Cannot save the checkpoint {self.path}: {error.strerror}.", RuntimeWarning, stacklevel=2)
+            return False
+        finally:
+            self.saved_at = time.monotonic()
+        return True
+
+
+def data_difference(saved: dict[str, str], given: dict[str, str]) -> str | None:
+    """How two fingerprints differ, in words."""
+    changed = [name for name in saved | given if saved.get(name) != given.get(name)]
+    if "size" in changed:
+        return f"its data have {saved['size']}, not {given['size']}"
+    return f"its data differ in {', '.join(changed)}" if changed else None
+
+
+def _settings(model: Specification) -> dict[str, Any]:
+    settings = model.arguments()
+    for group, words in (("priors", "prior for"), ("reference", "reference level of")):
+        settings |= {f"{words} {key}": label(value) for key, value in settings.pop(group).items()}
+    until = settings["until"]
+    return settings | {"until": until and (until.isoformat() if hasattr(until, "isoformat") else label(until))}
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Hold back Ctrl-C and SIGTERM until the block ends, then let them take their usual course.
+
+    A second signal is not held back.
+    """
+    received: list[int] = []
+    in_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    handlers = {number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)}
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+        restore()
+
+    for number in handlers:
+        signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()
+        if received:
+            signal.raise_signal(received[0])
