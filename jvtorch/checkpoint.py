@@ -19,7 +19,7 @@ from jvtorch.blueprint import Blueprint
 from jvtorch.data.cohort import Encoding
 from jvtorch.data.design import Design
 from jvtorch.data.specification import Specification
-from jvtorch.density.parameters import Parametrisation
+from jvtorch.density.parameters import Parametrisation, Recentring
 from jvtorch.errors import InputError
 from jvtorch.inference.hmc import Point
 from jvtorch.inference.sampler import SamplerState
@@ -55,7 +55,7 @@ class Checkpoint:
 RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
-        *(Result, DataUsed, RunRecord, Blueprint, Parametrisation, Encoding, Specification, Design),
+        *(Result, DataUsed, RunRecord, Blueprint, Parametrisation, Recentring, Encoding, Specification, Design),
         *(Checkpoint, SamplerState, VariationalState, Transport, Bend, Gaussian, Point),
     )
 }

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jvtorch as jv
+from jvtorch.errors import require_known
 from jvtorch.storage import write_text
 
 DONE, BAD_INPUT, NOT_CONVERGED, STOPPED = 0, 2, 3, 4
@@ -34,6 +35,18 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--quiet", action="store_true", help="show no progress")
     fit.set_defaults(command=_fit)
 
+    study = commands.add_parser(
+        "study", help="bias, coverage and power over simulated cohorts; the same command resumes it"
+    )
+    study.add_argument("config", type=Path, help="a TOML file with [model], [values], [design], [study] and [fit]")
+    study.add_argument(
+        "--out", type=Path, metavar="DIR", help="the folder for the results (out/ and the config's name)"
+    )
+    study.add_argument("--replicates", type=int)
+    study.add_argument("--workers", type=int, help="processes (one per core)")
+    study.add_argument("--quiet", action="store_true", help="show no progress")
+    study.set_defaults(command=_study)
+
     example = commands.add_parser("example", help="write a simulated cohort as CSV")
     example.add_argument("name", choices=["hrs_like", "paper_simulation"])
     example.add_argument("--out", type=Path, required=True, metavar="FILE")
@@ -46,7 +59,12 @@ def _parser() -> argparse.ArgumentParser:
 def _fit(arguments: argparse.Namespace) -> int:
     from jvtorch.config import read_config, read_data
 
-    config = read_config(arguments.config, ("data", "model", "fit"))
+    config = read_config(arguments.config, ("data", "model", "fit", "report"))
+    require_known("key in [report]:", config["report"], ("individuals", "labels"))
+    if not isinstance(config["report"].get("individuals", False), bool) or not isinstance(
+        config["report"].get("labels", {}), dict
+    ):
+        raise jv.InputError("In [report], `individuals` is true or false, and `labels` a table of names.")
     if "checkpoint" in config["fit"]:
         raise jv.InputError("The command keeps its checkpoint in --out. Leave `checkpoint` out of [fit].")
     given = {name: getattr(arguments, name) for name in ("method", "seed", "device", "draws", "max_time")}
@@ -66,7 +84,34 @@ def _fit(arguments: argparse.Namespace) -> int:
     print(fit)
     write_text(arguments.out / "summary.csv", fit.summary().to_csv(lineterminator="\n"))
     fit.save(arguments.out / "fit.jvt")
+    fit.report(arguments.out / "report.html", **config["report"])
+    print(f"\nWrote summary.csv, fit.jvt and report.html in {arguments.out}.")
     return DONE if fit.converged else NOT_CONVERGED
+
+
+def _study(arguments: argparse.Namespace) -> int:
+    from jvtorch.config import read_config, read_design
+
+    config = read_config(arguments.config, ("model", "values", "design", "study", "fit"))
+    require_known("key in [study]:", config["study"], ("subjects", "replicates", "seed", "workers", "two_stage"))
+    if misplaced := {"seed", "progress"} & set(config["fit"]):
+        raise jv.InputError(f"A study sets each fit's {misplaced.pop()} itself. Leave it out of [fit].")
+    from jvtorch.options import Options
+
+    Options.for_refits(config["fit"])
+    if "path" not in config["design"] and "subjects" not in config["study"]:
+        raise jv.InputError("[study] needs `subjects`: the size of each cohort, or a list of sizes.")
+    model, out = jv.JointModel(**config["model"]), arguments.out or Path("out") / arguments.config.stem
+    design = read_design(config["design"], model.specification, arguments.config.parent)
+    given = {name: value for name in ("replicates", "workers") if (value := getattr(arguments, name)) is not None}
+    table = jv.study(
+        model, config["values"], design, out, progress=not arguments.quiet, **config["study"] | given, **config["fit"]
+    )
+    write_text(out / "study.csv", table.to_csv(lineterminator="\n"))
+    print(table.to_string(float_format="{:.3f}".format, na_rep=""), f"\nWrote study.csv in {out}.", sep="\n")
+    if failed := table["not_converged"].groupby(level="subjects").max().sum():
+        print(f"jvtorch: warning: {failed} of the fits did not converge; they are included.", file=sys.stderr)
+    return NOT_CONVERGED if failed else DONE
 
 
 def _example(arguments: argparse.Namespace) -> int:

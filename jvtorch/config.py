@@ -1,13 +1,21 @@
 """The command line's TOML files."""
 
+import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from jvtorch.data.files import OPTION_TYPES, from_wide, read
 from jvtorch.errors import InputError, require_known
+
+if TYPE_CHECKING:
+    from jvtorch.data.specification import Specification
+
+POOL = 2000
 
 
 def read_config(path: Path, sections: tuple[str, ...]) -> dict[str, dict[str, Any]]:
@@ -43,3 +51,36 @@ def read_data(section: dict[str, Any], folder: Path, override: Path | None) -> t
     if not isinstance(own.get("path"), str):
         raise InputError('`subjects` is a path, or a section [data.subjects] with path = "..." and reader options.')
     return visits, read(folder / Path(own.pop("path")).expanduser(), **own)
+
+
+def read_design(section: dict[str, Any], model: "Specification", folder: Path) -> pd.DataFrame:
+    """The pool of subjects that a study draws from: a file's, or those of a regular schedule with random covariates."""
+    if "path" in section:
+        visits, subjects = read_data(section, folder, None)
+        if subjects is not None:
+            raise InputError("A study's [design] is one file, with the covariates beside the visits.")
+        return visits
+    require_known("key in [design]:", section, ("times", "covariates", "path"))
+    times = section.get("times")
+    if (
+        model.time is None
+        or not isinstance(times, list)
+        or not times
+        or not all(isinstance(time, int | float) for time in times)
+    ):
+        raise InputError("[design] needs a `path`, or a list of `times` for the column that `time` names in [model].")
+    random, people = np.random.default_rng(0), pd.DataFrame({model.subject: np.arange(POOL)})
+    strata = (np.arange(POOL) + 0.5) / POOL
+    for name, law in dict(section.get("covariates", {})).items():
+        if isinstance(law, str) and (match := re.fullmatch(r"normal\(\s*(-?\d*\.?\d+)\s*,\s*(\d*\.?\d+)\s*\)", law)):
+            values = float(match[1]) + float(match[2]) * ndtri(strata)
+        elif (
+            isinstance(law, dict)
+            and all(isinstance(share, int | float) and share > 0 for share in law.values())
+            and abs(sum(law.values()) - 1) < 1e-6
+        ):
+            values = np.array(list(law))[np.cumsum(list(law.values())).searchsorted(strata)]
+        else:
+            raise InputError(f"The covariate {name} must be 'normal(mean, sd)', or levels with shares that sum to 1.")
+        people[name] = random.permutation(values)
+    return people.merge(pd.DataFrame({model.time: times}), how="cross")

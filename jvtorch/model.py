@@ -259,7 +259,7 @@ class JointModel:
         blueprint, reduced, _ = prepare(encoding, cohort)
         if form == "collapsed":
             posterior = Posterior(reduced.structure, blueprint.prior(), reduced.subjects, torch.device("cpu"))
-            posterior.use_rung(3)  # another algorithm will not ask the quadrature to check itself
+            posterior.use_rung(5)  # another algorithm will not ask the quadrature to check itself
             return partial(posterior.model, report=True), blueprint.names
         padded = blueprint.padded(cohort, torch.arange(len(cohort.counts)))
         return partial(full_model, reduced.structure, blueprint.prior(), padded, reduced.subjects), blueprint.names

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,9 @@ from jvtorch.data.design import Design
 from jvtorch.data.latent import choose_knots
 from jvtorch.density.effects import draw_deviations
 from jvtorch.density.integral import Integrand
-from jvtorch.density.parameters import Parametrisation, Population
+from jvtorch.density.parameters import Parametrisation, Population, Recentring
 from jvtorch.density.posterior import Posterior
+from jvtorch.density.predictor import Predictor
 from jvtorch.density.prior_choices import build_prior
 from jvtorch.density.quadrature import stretched_rule
 from jvtorch.density.scaling import orthonormal_basis, population_design
@@ -127,7 +129,8 @@ def scale_outcome(marker: MarkerMode, cohort: Cohort, knots: dict[str, list[floa
     covariates = draft.standard_covariates(cohort.covariates)
     has_curve = predictor.membership[[bool(part) for part in predictor.curves.parts]].any(0)
     is_latent = has_curve | predictor.loadings[:, 1:].any(1)
-    moments = population_design(predictor, centre, factor, covariates[cohort.outcome.isfinite()].T)
+    design_at = partial(population_design, predictor, factor=factor, covariates=covariates[cohort.outcome.isfinite()].T)
+    moments = design_at(centre)
     basis = orthonormal_basis(moments, is_latent.argsort(stable=True).tolist(), names, "outcome")
 
     # Draws of a subject's coefficients differ by what its marker leaves unknown.
@@ -139,6 +142,24 @@ def scale_outcome(marker: MarkerMode, cohort: Cohort, knots: dict[str, list[floa
     design = predictor.design(coefficients, centre[-1], covariates[sample]) @ basis
     unknown = (design - design.mean(0)).flatten(0, 1)
     blur = LOGISTIC_PRECISION * unknown.T @ unknown / len(unknown)
-    return replace(
-        draft, maps=maps._replace(outcome_basis=basis, outcome_blur=blur, outcome_is_latent=is_latent.double())
-    )
+    maps = maps._replace(outcome_basis=basis, outcome_blur=blur, outcome_is_latent=is_latent.double())
+    steps = factor.norm(dim=1).diag()[:-1]
+    changes = torch.stack([design_at(centre + step) - moments for step in steps])
+    return replace(draft, maps=_with_recentring(maps, predictor, moments, changes, steps.diagonal(), centre[:-1]))
+
+
+def _with_recentring(
+    maps: Parametrisation, predictor: Predictor, moments: Tensor, changes: Tensor, steps: Tensor, centre: Tensor
+) -> Parametrisation:
+    """Express `changes` (q, rows, columns), which `steps` in each b make to the design `moments`, by its terms without b."""
+    is_plain = ~predictor.loadings[:, 1:].any(1)
+    if is_plain.all() or not is_plain.any():
+        return maps
+    orthonormal, triangle = torch.linalg.qr(moments[:, is_plain])
+    shear = changes.new_zeros(len(steps), len(is_plain), len(is_plain))
+    shear[:, is_plain] = torch.linalg.solve_triangular(triangle, orthonormal.T @ changes, upper=True)
+    shear *= shear.abs() * moments.norm(dim=0)[:, None] > 1e-7 * changes.norm(dim=1)[:, None]  # rounding error
+    working = torch.linalg.solve(maps.outcome_basis, shear / steps[:, None, None] @ maps.outcome_basis)
+    weights, offset = (maps.twins @ maps.mean_basis).T, maps.twins @ maps.mean_origin - centre
+    recentring = Recentring(weights, offset, working.permute(2, 0, 1).flatten(1))
+    return maps._replace(recentring=recentring, recentred=tuple(shear.any(2).any(0).nonzero()[:, 0].tolist()))

@@ -6,7 +6,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,22 @@ from jvtorch.inference.sampler import SamplerState
 from jvtorch.options import Options
 
 
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Hold the operating system's lock for a file, which a process gives up by dying, and clear what a dead one left."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held = filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=0).acquire()
+    except filelock.Timeout:
+        raise InputError(f"Another running process is writing {path}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    with held:
+        for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+            leftover.unlink()
+        yield
+
+
 class Keeper:
     """Looks after one checkpoint file. Without a path it does nothing."""
 
@@ -32,18 +48,8 @@ class Keeper:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the operating system's lock on the checkpoint, which a process gives up by dying."""
-        with ExitStack() as stack:
-            if self.path is not None:
-                try:
-                    self.path.parent.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(filelock.FileLock(self.path.with_name(f".{self.path.name}.lock"), timeout=0))
-                except filelock.Timeout:
-                    raise InputError(f"Another running process is writing the checkpoint {self.path}.") from None
-                except OSError as error:
-                    raise InputError(f"Cannot write the checkpoint {self.path}: {error.strerror}.") from None
-                for leftover in self.path.parent.glob(f".{glob.escape(self.path.name)}.*.partial"):
-                    leftover.unlink()
+        """Keep other processes from the checkpoint."""
+        with nullcontext() if self.path is None else exclusive(self.path):
             yield
 
     def load(self, model: Specification, fingerprint: dict[str, str], device: torch.device) -> Checkpoint | None:
@@ -61,7 +67,7 @@ class Keeper:
         return saved
 
     def _difference(self, saved: Checkpoint, model: Specification, fingerprint: dict[str, str]) -> str | None:
-        before, now = (_settings(each) for each in (saved.blueprint.encoding.model, model))
+        before, now = (model_settings(each) for each in (saved.blueprint.encoding.model, model))
         before |= {"method": saved.method, "seed": saved.seed}
         now |= {"method": self.options.method, "seed": saved.seed if self.options.seed is None else self.options.seed}
         if isinstance(saved.state, SamplerState) and self.options.chains:
@@ -110,7 +116,8 @@ def data_difference(saved: dict[str, str], given: dict[str, str]) -> str | None:
     return f"its data differ in {', '.join(changed)}" if changed else None
 
 
-def _settings(model: Specification) -> dict[str, Any]:
+def model_settings(model: Specification) -> dict[str, Any]:
+    """A model's arguments as a flat table, under names that can go into a message."""
     settings = model.arguments()
     for group, words in (("priors", "prior for"), ("reference", "reference level of")):
         settings |= {f"{words} {key}": label(value) for key, value in settings.pop(group).items()}

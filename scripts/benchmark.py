@@ -1,6 +1,6 @@
 """Worst-parameter bulk ESS per CPU second, warm-up included, for jvtorch and its peers.
 
-Each sampler runs in a fresh process, one at a time. Run nothing else meanwhile. The peers are optional:
+Each sampler runs in a fresh process, one at a time, on one core. Run nothing else meanwhile. The peers are optional:
     python -m venv .venv-peers && .venv-peers/bin/pip install numpyro nutpie cmdstanpy pandas arviz-stats
 Stan also needs CmdStan (set CMDSTAN), and JAGS its `jags` command.
 """
@@ -109,6 +109,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.measure:
         return measure_jvtorch(*arguments.measure[:2], int(arguments.measure[2]))
+    if hasattr(os, "sched_setaffinity"):  # on two cores JAX spends CPU seconds on passing work between threads
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     shared = Path(os.environ.get("JVTORCH_SHARED", ROOT.parent / "shared"))
     with tempfile.TemporaryDirectory() as scratch:
         for case in arguments.cases:

@@ -17,7 +17,16 @@ from formulaic.parser import types as parsed
 from formulaic.transforms import stateful_transform
 
 from jvtorch.data import columns
-from jvtorch.data.syntax import ARRAY_FUNCTIONS, BASES, SIZE_SETTINGS, Factor, Term, variable_nodes, variables
+from jvtorch.data.syntax import (
+    ARRAY_FUNCTIONS,
+    BASES,
+    SIZE_SETTINGS,
+    Factor,
+    Term,
+    is_text_literal,
+    variable_nodes,
+    variables,
+)
 from jvtorch.density.expressions import spline_column
 from jvtorch.errors import InputError
 
@@ -87,7 +96,11 @@ class Design:
         for factor in (factor for term in terms for factor in term):
             for name in _categorical_uses(factor):
                 column = frame[name]
-                declared = factor.function == "C" or name in reference
+                declared = (
+                    factor.function == "C"
+                    or name in reference
+                    or (columns.is_text(column) and not _is_factor_form(factor))
+                )
                 if columns.is_text(column) and not declared:
                     columns.refuse_disguised_numbers(column)
                 if declared or columns.is_text(column):
@@ -146,25 +159,23 @@ class Design:
         A column's own name might not be valid Python, or might hide a function such as `scale`.
         """
         tree, order = copy.deepcopy(factor.tree), variables(self.terms)
+        compared = {id(comparison.left): comparison for comparison in _text_comparisons(tree)}
         for node in variable_nodes(tree):
             name = node.id
-            if name in self.levels and name in _categorical_uses(factor):
-                node.id, values = f"levels_{order.index(name)}_", self._encode(frame[name])
+            if comparison := compared.get(id(node)):
+                # By code, since formulaic pastes a transform's text into Python.
+                level, levels = ast.literal_eval(comparison.comparators[0]), self.levels.get(name, [])
+                if level not in levels:
+                    raise InputError(f"{level!r} is not a level of {name!r}, which has {levels or 'numbers'}.")
+                comparison.comparators = [ast.Constant(levels.index(level))]
+                kind, values = "codes", self._encode(frame[name]).cat.codes
+            elif name in self.levels and _is_factor_form(factor):
+                kind, values = "levels", self._encode(frame[name])
             else:
-                node.id, values = f"numbers_{order.index(name)}_", columns.require_numbers(frame[name])
+                kind, values = "numbers", columns.require_numbers(frame[name])
+            node.id = f"{kind}_{order.index(name)}_"
             data[node.id] = values.array
-        for comparison in _text_comparisons(tree):
-            self._check_level(comparison, order)
         return ast.unparse(tree)
-
-    def _check_level(self, comparison: ast.Compare, order: list[str]) -> None:
-        """A misspelt level would make a condition false in every row."""
-        column, level = sorted([comparison.left, *comparison.comparators], key=lambda x: isinstance(x, ast.Constant))
-        name = order[int(column.id.split("_")[1])] if isinstance(column, ast.Name) else ""
-        if isinstance(level, ast.Constant) and level.value not in self.levels.get(name, ()):
-            raise InputError(
-                f"{level.value!r} is not a level of {name!r}, which has {self.levels.get(name, 'numbers')}."
-            )
 
     def _encode(self, column: pd.Series) -> pd.Series:
         labels, levels = columns.as_labels(column), self.levels[str(column.name)]
@@ -193,19 +204,16 @@ _ONE = parsed.Factor("1", eval_method="literal")
 
 
 def _text_comparisons(tree: ast.AST) -> list[ast.Compare]:
-    return [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Compare)
-        and any(
-            isinstance(side, ast.Constant) and isinstance(side.value, str) for side in (node.left, *node.comparators)
-        )
-    ]
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Compare) and is_text_literal(node.comparators[0])]
+
+
+def _is_factor_form(factor: Factor) -> bool:
+    return isinstance(factor.tree, ast.Name) or factor.function == "C"
 
 
 def _categorical_uses(factor: Factor) -> list[str]:
     """The variables that a factor can take as levels: alone, in C(), or compared with text."""
-    if isinstance(factor.tree, ast.Name) or factor.function == "C":
+    if _is_factor_form(factor):
         return factor.variables
     return [node.id for comparison in _text_comparisons(factor.tree) for node in variable_nodes(comparison)]
 

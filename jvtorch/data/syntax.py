@@ -6,7 +6,6 @@ formulaic evaluates Python, and formulas arrive in configs and saved fits, so no
 import ast
 import math
 import re
-import tokenize
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import formulaic
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
+from formulaic.parser.algos.tokenize import tokenize as split_tokens
 from formulaic.parser.types import ASTNode
 
 from jvtorch.errors import InputError, unknown
@@ -65,6 +65,11 @@ class Factor:
 Term = tuple[Factor, ...]  # empty for the intercept
 
 
+def is_text_literal(node: ast.AST) -> bool:
+    """Whether a node is text in quotes."""
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)
+
+
 def variable_nodes(tree: ast.AST) -> list[ast.Name]:
     """The names in a checked tree that stand for data."""
     skipped = {id(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
@@ -79,53 +84,63 @@ def variables(terms: list[Term]) -> list[str]:
 
 def parse_equation(text: object, role: str) -> tuple[Factor, list[Term]]:
     """The response and the terms of `response ~ terms`."""
-    formula = _parse(text, role, "degree")
+    formula, factors = _parse(text, role, "degree")
     if not hasattr(formula, "lhs"):
         raise InputError(f"`{role}` needs a left side, as in 'y ~ {text}'.")
-    left = _terms(formula.lhs)
+    left = _terms(formula.lhs, factors)
     if len(left) != 1 or len(left[0]) != 1:
         raise InputError(f"The left side of `{role}` must be one column or expression; put arithmetic inside I().")
-    return left[0][0], _terms(formula.rhs)
+    return left[0][0], _terms(formula.rhs, factors)
 
 
 def parse_terms(text: object, role: str) -> list[Term]:
     """The terms of a formula's right side in the order written, the intercept first."""
-    formula = _parse(text, role, "none")
+    formula, factors = _parse(text, role, "none")
     if hasattr(formula, "lhs"):
         raise InputError(f"`{role}` is the right side of a formula only: leave out what is before the ~.")
-    return sorted(_terms(formula), key=bool)
+    return sorted(_terms(formula, factors), key=bool)
 
 
-def _parse(text: object, role: str, ordering: str) -> Any:
+def _parse(text: object, role: str, ordering: str) -> tuple[Any, dict[str, Factor]]:
+    """formulaic's formula, in which plain names stand in for the factors, and what each stands for."""
     if not isinstance(text, str):
         raise InputError(f"`{role}` must be a formula in a string, not {type(text).__name__}.")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"`{role}` has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}.")
-    parser = DefaultFormulaParser()
     try:
-        operators = [token.token for token in parser.get_tokens(text) if token.kind.value == "operator"]
-        if any("|" in operator for operator in operators):
-            raise InputError(
-                f"`{role}` has a | in it. For (1 + t | id), write subject='id' and random='t', and leave it out here."
-            )
-        if "." in operators:
-            raise InputError(f"`{role}` uses '.' for all other columns. Name them instead.")
-        if _count_terms(parser.get_ast(text)) > MAX_TERMS:
+        # Even parsing evaluates parts of a formula, so the parser sees none of the user's own words.
+        words, factors = [], {}
+        stand_ins: dict[str, str] = {}
+        for token in split_tokens(text):
+            word = token.token
+            if token.kind.value in ("name", "python") and word != ".":
+                factor = _factor(word, token.kind.value)
+                word = stand_ins.setdefault(factor.text, f"factor{len(stand_ins)}")
+                factors[word] = factor
+            elif "|" in word:
+                advice = "For (1 + t | id), write subject='id' and random='t', and leave it out here."
+                raise InputError(f"`{role}` has a | in it. {advice}")
+            elif word == ".":
+                raise InputError(f"`{role}` uses '.' for all other columns. Name them instead.")
+            elif not re.fullmatch(r"[-+*/:^~()\s]+|\d+|in", word):
+                raise InputError(f"Cannot read {word!r} in `{role}` = {text!r}. Put arithmetic inside I().")
+            words.append("%in%" if word == "in" and token.kind.value == "operator" else word)
+        if _count_terms(DefaultFormulaParser().get_ast(" ".join(words)), factors) > MAX_TERMS:
             raise InputError(f"`{role}` expands to more than {MAX_TERMS} terms, which is the limit.")
-        return formulaic.Formula(text, _ordering=ordering)
-    except (FormulaicError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError) as error:
+        return formulaic.Formula(" ".join(words), _ordering=ordering), factors
+    except (FormulaicError, SyntaxError, RecursionError, MemoryError) as error:
         reason = re.sub(r"\x1b\[[0-9;]*m|[⧛⧚]", "", str(error)).split("\n")[0]
         raise InputError(f"Cannot read `{role}` = {text!r}: {reason}") from None
 
 
-def _count_terms(node: Any) -> float:
+def _count_terms(node: Any, factors: dict[str, Factor]) -> float:
     """An upper bound on the terms that a formula expands to, found without expanding it."""
     if not isinstance(node, ASTNode):
         return 1
-    counts = [_count_terms(argument) for argument in node.args]
+    counts = [_count_terms(argument, factors) for argument in node.args]
     symbol = node.operator.symbol
     if symbol in ("^", "**"):
-        base, power = node.args
+        base, power = (factors[str(each)].text if str(each) in factors else each for each in node.args)
         if counts[0] == 1:
             raise InputError(f"In a formula, {base}{symbol}{power} means {base} alone. Write I({base} ** {power}).")
         order = int(str(power)) if str(power).isdigit() else 1
@@ -136,18 +151,15 @@ def _count_terms(node: Any) -> float:
     return {":": math.prod(counts), "*": math.prod(counts) + sum(counts)}.get(symbol, sum(counts))
 
 
-def _terms(formula: Any) -> list[Term]:
-    terms: list[Term] = []
-    for term in formula:
-        if [factor.expr for factor in term.factors] == ["1"]:
-            terms.append(())
-        else:
-            terms.append(tuple(_factor(factor.expr, factor.eval_method.value) for factor in term.factors))
-    return terms
+def _terms(formula: Any, factors: dict[str, Factor]) -> list[Term]:
+    names = [[factor.expr for factor in term.factors] for term in formula]
+    if any(term != ["1"] and name not in factors for term in names for name in term):
+        raise InputError("A number cannot multiply a term in a formula. To scale a column, write I(2 * x).")
+    return [() if term == ["1"] else tuple(factors[name] for name in term) for term in names]
 
 
-def _factor(text: str, method: str) -> Factor:
-    if method == "lookup":
+def _factor(text: str, kind: str) -> Factor:
+    if kind == "name":
         return Factor(text, ast.Name(text))
     quoted: dict[str, str] = {}
 
@@ -156,10 +168,11 @@ def _factor(text: str, method: str) -> Factor:
         return name
 
     try:
-        tree = _Checker(text, quoted).value(ast.parse(re.sub(r"`([^`]*)`", stand_in, text), mode="eval").body)
+        written = ast.parse(re.sub(r"`([^`]*)`", stand_in, text).strip(), mode="eval").body
+        tree = _Checker(text, quoted).value(written)
     except (SyntaxError, RecursionError) as error:
         raise InputError(f"Cannot read {text!r}: {error}") from None
-    factor = Factor(text, tree)
+    factor = Factor(re.sub(r"quoted_\d+_", lambda match: f"`{quoted.get(match[0])}`", ast.unparse(written)), tree)
     if not factor.variables:
         raise InputError(f"{text!r} in a formula names no column. To scale a column, write I(2 * x).")
     return factor
@@ -186,13 +199,19 @@ class _Checker:
             case ast.UnaryOp(op=ast.USub() | ast.UAdd() | ast.Invert() as op, operand=operand):
                 return ast.UnaryOp(op, self.value(operand))
             case ast.Compare(left=left, ops=[op], comparators=[right]) if isinstance(op, COMPARISONS):
-                return ast.Compare(self.comparand(left), [op], [self.comparand(right)])
+                return self.comparison(left, op, right)
             case ast.Call():
                 return self.call(node)
         raise self.refuse(node)
 
-    def comparand(self, node: ast.expr) -> ast.expr:
-        return node if isinstance(node, ast.Constant) and isinstance(node.value, str) else self.value(node)
+    def comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
+        """Text may only be tested for equality with a column, which is put first."""
+        column, level = sorted([left, right], key=is_text_literal)
+        if not is_text_literal(level):
+            return ast.Compare(self.value(left), [op], [self.value(right)])
+        if not isinstance(column := self.value(column), ast.Name) or not isinstance(op, ast.Eq | ast.NotEq):
+            raise InputError(f"In {self.text!r}, text can only be compared with a column, by == or !=.")
+        return ast.Compare(column, [op], [level])
 
     def column(self, node: ast.expr) -> str:
         """A column's name. Dots are part of it: there is no attribute access."""
@@ -240,6 +259,12 @@ class _Checker:
             value = ast.literal_eval(node)
         except (ValueError, TypeError):
             raise self.refuse(node) from None
+        if not all(
+            str(each.value).isidentifier()
+            for each in ast.walk(node)
+            if isinstance(each, ast.Constant) and isinstance(each.value, str | bytes)
+        ):
+            raise self.refuse(node)  # formulaic pastes a transform's text into code
         is_count = function in BASES and keyword in (None, *SIZE_SETTINGS)
         size = len(value) if isinstance(value, list | tuple) else value if is_count else 0
         if isinstance(size, int | float) and size > MAX_BASIS:

@@ -26,6 +26,24 @@ class Population(NamedTuple):
         return self.scale_tril @ self.scale_tril.mT
 
 
+class Recentring(NamedTuple):
+    """Ties the outcome's intercept to the population mean of b, whatever value that takes.
+
+    With an uncentred covariate in the marker formula, b0's mean is a far extrapolation. An outcome intercept
+    taken at any fixed b0 would then swing with it, and a prior on that intercept would depend on the origin.
+    """
+
+    weights: Tensor  # (p, q): the mean of b, less the pilot's, is mean @ weights + offset
+    offset: Tensor  # (q,)
+    shear: Tensor  # (columns, q columns): what each b's unit shift adds to the coefficients of the terms without b
+
+    def __call__(self, mean: Tensor, outcome: Tensor) -> Tensor:
+        """Centred less plain coefficients, (chains, columns). Either kind may be given, since they differ only
+        in terms that play no part here."""
+        shift = torch.addmm(self.offset, mean, self.weights)
+        return (shift[:, None] @ (outcome @ self.shear).view(len(mean), len(self.offset), -1)).squeeze(1)
+
+
 class Parametrisation(NamedTuple):
     """The maps from a position to working units, and from those to the user's."""
 
@@ -38,6 +56,8 @@ class Parametrisation(NamedTuple):
     outcome_basis: Tensor  # (columns, columns): the user's coefficients are outcome_basis @ outcome
     outcome_blur: Tensor  # (columns, columns): see `_stretch`
     outcome_is_latent: Tensor  # (columns,): 1 for a column that involves subject effects
+    recentring: Recentring | None = None
+    recentred: tuple[int, ...] = ()  # the user's outcome coefficients that it changes
 
     @property
     def effects(self) -> int:
@@ -67,6 +87,8 @@ class Parametrisation(NamedTuple):
         unit_rows = (partial.tanh() @ layout.place + layout.identity).view(shape)
         scale_tril = unit_rows * (log_sd[:, :, None] - (log_cosh @ layout.before).view(shape)).exp()
         outcome, log_stretch = self._stretch(free)
+        if self.recentring is not None:
+            outcome = outcome - self.recentring(mean, outcome)
         log_jacobian = log_sd @ layout.sd_powers - log_cosh @ layout.partial_powers + log_stretch
         return Population(mean, log_variance.squeeze(1), scale_tril, outcome), log_jacobian
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jvtorch.density.parameters import Population
+from jvtorch.density.parameters import Population, Recentring
 
 NORMAL_FREEDOM = 1e12  # a Student t that float64 cannot tell from the normal
 
@@ -26,11 +26,12 @@ class Prior(NamedTuple):
     powers: Tensor  # (2 (q + 1),): of the variances, then of the pivots
     sd_rate: Tensor | None  # (q + 1,)
     wishart_root: Tensor | None  # (q + 1, q + 1): sqrt(wishart_scale) basis^-1
+    recentring: Recentring | None = None  # given if the prior is on the outcome's centred coefficients
 
     def log_density(self, population: Population) -> Tensor:
         """The log prior density (chains,), up to a constant."""
         variance = (self.basis @ population.scale_tril).square().sum(2)
-        values = [population.mean, population.log_variance[:, None], population.outcome, variance.sqrt()]
+        values = [population.mean, population.log_variance[:, None], self._outcome(population), variance.sqrt()]
         total = _log_t(torch.addmm(self.offset, torch.cat(values, 1), self.whitening.T), self.freedom)
         total = total + torch.cat([variance, population.scale_tril.diagonal(dim1=1, dim2=2)], 1).log() @ self.powers
         if self.sd_rate is not None:
@@ -44,7 +45,13 @@ class Prior(NamedTuple):
         """The part of `log_density` that is about the outcome's coefficients."""
         start = population.mean.shape[1] + 1
         block = slice(start, start + population.outcome.shape[1])
-        return _log_t(population.outcome @ self.whitening[block, block].T + self.offset[block], self.freedom[block])
+        return _log_t(
+            self._outcome(population) @ self.whitening[block, block].T + self.offset[block], self.freedom[block]
+        )
+
+    def _outcome(self, population: Population) -> Tensor:
+        outcome = population.outcome
+        return outcome if self.recentring is None else outcome + self.recentring(population.mean, outcome)
 
 
 def _log_t(value: Tensor, freedom: Tensor) -> Tensor:

@@ -116,8 +116,9 @@ def build_prior(choices: Mapping[str, Choice], names: list[str], maps: Parametri
         _linear_block(of("outcome"), maps.outcome_basis, 0 * outcome_sd, 0 * outcome_sd, outcome_sd),
         covariance[:3],
     ]
+    recentring = None if any(of("outcome")[index] for index in maps.recentred) else maps.recentring
     whitening, offset, freedom = zip(*blocks, strict=True)
-    return Prior(torch.block_diag(*whitening), torch.cat(offset), torch.cat(freedom), *covariance[3:])
+    return Prior(torch.block_diag(*whitening), torch.cat(offset), torch.cat(freedom), *covariance[3:-1], recentring)
 
 
 def _linear_block(

@@ -19,6 +19,8 @@ def draw_prior(
     standard = torch.from_numpy(random.standard_t(prior.freedom[block].numpy(), (count, sum(sizes))))
     coefficients = torch.linalg.solve(prior.whitening[block, block], (standard - prior.offset[block]).T).T
     mean, log_variance, outcome = coefficients.split(sizes, 1)
+    if prior.recentring is not None:
+        outcome = outcome - prior.recentring(mean, outcome)
 
     size, first = maps.correlated, covariance.sds[0]
     factor = np.tile(np.eye(maps.effects), (count, 1, 1))

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from jvtorch.inference.adaptation import adapt_step, adapt_transport
 from jvtorch.inference.diagnostics import chain_diagnostics, shortfall
-from jvtorch.inference.hmc import Dynamics, Point
+from jvtorch.inference.hmc import Dynamics, Point, Transition
 from jvtorch.inference.mode import Mode
 from jvtorch.inference.target import Target, normal_noise, uniform_noise
 from jvtorch.inference.transport import Transport
 
 WINDOWS = (160, 320, 480, 800, 1600, 3200)  # warm-up draws, over all chains, between updates of the map
+LEAST_WINDOW = 20  # iterations
 FINAL_WINDOW = 20  # iterations that tune only the step size
 FIRST_DRAWS = 250  # per chain, before the first look at convergence
 LEAST_TOTAL_DRAWS = 2000
@@ -103,32 +104,31 @@ def _some(position: Tensor) -> Tensor:
     return flat[torch.linspace(0, len(flat) - 1, CHECKED_DRAWS, device=flat.device).long()]
 
 
-def _steps(state: SamplerState, generator: torch.Generator) -> int:
-    """A random number of steps, whose mean covers the trajectory's length."""
+def _move(target: Target, state: SamplerState, generator: torch.Generator, retries: int) -> Transition:
+    """One transition, in a random number of steps whose mean covers the trajectory's length."""
     jitter, rounding = uniform_noise(generator, 2).tolist()
     steps = min(MAX_STEPS, max(1, int(state.length / state.step_size * (0.85 + 0.5 * jitter) + rounding)))
     state.gradients += steps
-    return steps
+    state.point, transition = Dynamics(target, state.transport).transition(
+        state.point, state.step_size, steps, retries, generator
+    )
+    return transition
 
 
 def _draw(target: Target, state: SamplerState, generator: torch.Generator) -> None:
-    dynamics = Dynamics(target, state.transport)
-    state.point, transition = dynamics.transition(
-        state.point, state.step_size, _steps(state, generator), RETRIES, generator
-    )
+    transition = _move(target, state, generator, RETRIES)
     state.records.append(torch.column_stack([state.point.position, state.point.target_log_density, *transition]))
 
 
 def _warm_up(target: Target, state: SamplerState, generator: torch.Generator) -> None:
-    dynamics = Dynamics(target, state.transport)
-    state.point, transition = dynamics.transition(state.point, state.step_size, _steps(state, generator), 1, generator)
+    transition = _move(target, state, generator, 1)
     is_final = state.window == len(WINDOWS)
     age = len(state.records) + FINAL_WINDOW * is_final
     state.step_size = adapt_step(state.step_size, float(transition.acceptance.mean()), age)
     state.records.append(torch.cat([state.point.position, state.point.target_gradient], 1))
     state.warmup_iterations += 1
     chains = len(state.point.standard)
-    if len(state.records) < (FINAL_WINDOW if is_final else max(WINDOWS[state.window] // min(chains, 16), 20)):
+    if len(state.records) < (FINAL_WINDOW if is_final else max(WINDOWS[state.window] // min(chains, 16), LEAST_WINDOW)):
         return
 
     position, gradient = torch.stack(state.records)[len(state.records) // 5 :].chunk(2, 2)

@@ -1,0 +1,111 @@
+"""Figures of the data, before any fit."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+
+from jvtorch.analysis.description import read_waves
+from jvtorch.data.cohort import Cohort, Encoding, read_cohort
+from jvtorch.options import require_count
+from jvtorch.report.style import BLUE, Names, name_axes, panels, plain
+
+if TYPE_CHECKING:
+    from jvtorch.model import JointModel
+
+MOST_PATTERNS = 15
+
+
+def sample_by_outcome(cohort: Cohort, per_group: int, seed: int) -> dict[float, np.ndarray]:
+    """Up to `per_group` random subjects with visits, for each outcome; all in one group without an outcome."""
+    require_count("per_group", per_group)
+    outcome, random = cohort.outcome.numpy(), np.random.default_rng(seed)
+    groups = (
+        {value: outcome == value for value in (0.0, 1.0)} if np.isfinite(outcome).any() else {np.nan: np.isnan(outcome)}
+    )
+    members = {value: np.flatnonzero(member & (cohort.counts.numpy() > 0)) for value, member in groups.items()}
+    return {value: np.sort(random.permutation(each)[:per_group]) for value, each in members.items()}
+
+
+def time_axis(encoding: Encoding, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
+    """The visits in time order, and their times: dates as dates, and visit numbers where there is no time."""
+    tables = cohort.tables
+    order = tables.time_order(encoding.time)
+    if encoding.time is None:
+        return order, np.arange(len(order)) - np.searchsorted(tables.owner, tables.owner) + 1
+    time = tables.visits[encoding.time].to_numpy()[order]
+    return order, pd.to_datetime(time, unit="D").to_numpy() if encoding.time in tables.date_columns else time
+
+
+def spaghetti(
+    model: "JointModel",
+    visits: pd.DataFrame,
+    subjects: pd.DataFrame | None = None,
+    *,
+    per_group: int = 10,
+    seed: int = 0,
+    labels: Mapping[str, str] | None = None,
+) -> Figure:
+    """The marker over time for a random few subjects, a panel per outcome."""
+    return draw_spaghetti(*read_cohort(model.specification, visits, subjects), per_group, seed, labels)
+
+
+def draw_spaghetti(
+    encoding: Encoding, cohort: Cohort, per_group: int, seed: int, labels: Mapping[str, str] | None
+) -> Figure:
+    """`spaghetti`, for data that are already encoded."""
+    names, groups = Names(encoding, labels), sample_by_outcome(cohort, per_group, seed)
+    order, time = time_axis(encoding, cohort)
+    figure, axes = panels(len(groups), size=(5.2, 3.6))
+    for axis, (outcome, members) in zip(axes, groups.items(), strict=True):
+        for member in members:
+            own = cohort.tables.owner == member
+            axis.plot(time[own], cohort.marker.numpy()[order][own], marker="o", markersize=3, linewidth=1)
+        name_axes(axis, names.time, names.marker, f"{names.group(outcome)}: {len(members)} subjects")
+    for axis in axes[1:]:
+        axis.sharex(axes[0])
+        axis.sharey(axes[0])
+    axes[0].autoscale()
+    return figure
+
+
+def missingness(
+    model: "JointModel",
+    visits: pd.DataFrame,
+    subjects: pd.DataFrame | None = None,
+    *,
+    wave: str | None = None,
+    labels: Mapping[str, str] | None = None,
+) -> Figure:
+    """The commonest patterns of waves with a usable visit, and how many subjects have each."""
+    encoding, cohort = read_cohort(model.specification, visits, subjects)
+    return draw_missingness(encoding, cohort, read_waves(encoding, cohort, visits, subjects, wave, ())[0], 1, labels)
+
+
+def draw_missingness(
+    encoding: Encoding, cohort: Cohort, wave: pd.Series, least: int, labels: Mapping[str, str] | None
+) -> Figure:
+    """`missingness`, for the patterns that `least` or more subjects share."""
+    seen = np.zeros((len(cohort.counts), len(wave.cat.categories)), bool)
+    seen[cohort.tables.owner[wave.notna()], wave.dropna().cat.codes] = True
+    counts = pd.DataFrame(seen).value_counts()
+    counts = counts[counts >= least].head(MOST_PATTERNS)
+    figure, (axis,) = panels(1, size=(7.5, 1.7 + 0.24 * max(3, len(counts))), left=1.4, bottom=1.1)
+    if len(counts):
+        colours = ListedColormap(["#eceff1", BLUE])
+        axis.pcolormesh(np.array(counts.index.tolist(), float), cmap=colours, vmin=0, vmax=1, edgecolors="white")
+    axis.set_xticks(
+        np.arange(seen.shape[1]) + 0.5, [plain(name) for name in wave.cat.categories], rotation=40, ha="right"
+    )
+    axis.set_yticks(np.arange(len(counts)) + 0.5, [f"{count:,} ({count / len(seen):.0%})" for count in counts])
+    axis.invert_yaxis()
+    others = len(seen) - counts.sum()
+    title = f"Blue: {Names(encoding, labels).marker} measured" + f"; {others:,} subjects have rarer patterns" * bool(
+        others
+    )
+    name_axes(axis, y="subjects")
+    axis.set_title(plain(title, 90), fontsize=9, loc="left")
+    return figure

@@ -1,0 +1,190 @@
+"""The report: one self-contained HTML page."""
+
+import base64
+import io
+from collections.abc import Mapping
+from html import escape
+from typing import TYPE_CHECKING
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+import jvtorch
+from jvtorch import printing
+from jvtorch.analysis.contrasts import Contrasts
+from jvtorch.analysis.description import describe, waves
+from jvtorch.report import plots
+from jvtorch.report.data_plots import draw_missingness, draw_spaghetti
+
+if TYPE_CHECKING:
+    from jvtorch.fit import Fit
+
+LEAST_CELL = 5  # subjects: a smaller group's summary comes too close to one subject's values
+MOST_TRACES = 48
+STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1140px; margin: 2em auto; padding: 0 1em }
+h1 { font-size: 1.6em } h2 { font-size: 1.2em; margin-top: 2em; border-bottom: 1px solid #ccd }
+p { max-width: 52em } img { max-width: 100% } pre, .table { overflow-x: auto } pre { font-size: 13px }
+table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums; margin: .8em 0 }
+th, td { padding: .2em .7em; text-align: right; white-space: nowrap; border-bottom: 1px solid #e4e7ea }
+tbody th, .words td { text-align: left; font-weight: normal } .words td { white-space: normal }
+.good, .bad, .note { padding: .6em 1em; border-left: 4px solid }
+.good { background: #eaf5ec; border-color: #2e7d32 } .bad { background: #fdecea; border-color: #c62828 }
+.note { background: #fff6e0; border-color: #d99a00 }
+"""
+
+
+def _text(text: str, kind: str = "") -> str:
+    return f'<p class="{kind}">{escape(text)}</p>' if text else ""
+
+
+def _heading(text: str) -> str:
+    return f"<h2>{escape(text)}</h2>"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def _table(frame: pd.DataFrame, kind: str = "", header: bool = True) -> str:
+    with pd.option_context("display.max_colwidth", None):
+        table = frame.to_html(escape=True, border=0, na_rep="", float_format=_number, index_names=False, header=header)
+    return f'<div class="table {kind}">{table}</div>'
+
+
+def _image(figure: Figure, description: str) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100, pil_kwargs={"compress_level": 2})
+    return (
+        f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
+    )
+
+
+def render(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> str:
+    """The page."""
+    result, encoding = fit.result, fit.result.blueprint.encoding
+    model = encoding.model
+    outcome = f" and {model.outcome_response.text}" if model.outcome_response else ""
+    title = escape(f"The variability of {model.marker_response.text}{outcome}")
+    parts = [
+        f"<h1>{title}</h1>",
+        _text(printing.verdict(result), "good" if fit.converged else "bad"),
+        _text(printing.prior_note(result), "note"),
+        _text(_failed_checks(fit), "note"),
+        *(_effects(fit, individuals, labels) if model.outcome else []),
+        _heading("Model"),
+        f"<pre>{escape(printing.describe_model(model, encoding.random.names))}</pre>",
+        *_data(fit, individuals, labels),
+        _heading("Estimates"),
+        _text(f"Posterior summaries in the data's units. {printing.method_line(result)}."),
+        _table(printing.format_summary(result.summary)),
+    ]
+    if result.run.method == "hmc":
+        worst = result.summary["r_hat"].nlargest(MOST_TRACES).index
+        parts += [
+            _heading("Traces"),
+            _image(plots.traces(fit, [name for name in result.names if name in worst]), "Traces"),
+        ]
+    if fit.has_data:
+        parts += _subjects(fit, individuals, labels) + _checks(fit, labels)
+    else:
+        parts += [_heading("Checks"), _text("The checks need the data. Open the fit with jv.load(path, visits).")]
+    parts.append(_text(f"Written by jvtorch {jvtorch.__version__}."))
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}"><title>{title}</title>'
+    head += f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{STYLE}</style>'
+    return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"
+
+
+def _failed_checks(fit: "Fit") -> str:
+    failed = fit.check().query("not passed").index if fit.has_data else []
+    return (
+        f"The model does not reproduce the data in: {'; '.join(failed)}. See the checks below." if len(failed) else ""
+    )
+
+
+def _effects(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
+    contrasts = Contrasts(fit.result)
+    if not contrasts.predictors:
+        return []
+    table = fit.effects().drop(columns="scale").rename(columns={"ratio": "odds ratio"})
+    table[["value", "against"]] = table[["value", "against"]].map(
+        lambda each: each if isinstance(each, str) else _number(each)
+    )
+    parts = [
+        _heading("Effects on the outcome"),
+        _text("Posterior medians and 95% intervals, with the other predictors at their mean or reference level."),
+        _table(table),
+    ]
+    if any(map(contrasts.is_continuous, contrasts.predictors)):
+        rug = "subjects' own estimates" if individuals and fit.has_data else "percentiles of the fitted population"
+        parts += [
+            _image(plots.effects(fit, individuals=individuals, labels=labels), "Effect curves"),
+            _text(f"The rugs mark {rug}."),
+        ]
+    if fit.has_data:
+        parts += [_heading("Beside simpler methods"), *_comparators(fit.comparators())]
+    return parts
+
+
+def _comparators(table: pd.DataFrame) -> list[str]:
+    known = table.dropna()
+    cells = pd.Series(
+        [f"{_number(a)} ({_number(b)}, {_number(c)})" for a, b, c in known[["estimate", "2.5%", "97.5%"]].to_numpy()],
+        known.index,
+    )
+    methods, parameters = (table.index.unique(level) for level in (0, 1))
+    wide = cells.unstack(0).reindex(index=parameters, columns=methods).rename_axis(columns=None)
+    wide.loc["subjects"] = table["subjects"].groupby(level=0).first().map("{:,}".format)
+    modelled, measures = wide.iloc[:, :3].dropna(how="all"), wide.iloc[:, 3:]
+    parts = [
+        _text("Log odds ratios with 95% intervals. Two-stage fits treat noisy estimates as exact."),
+        _table(modelled),
+    ]
+    if len(measures.columns):
+        rows = {name: measures[name].loc[[f"{name}, per SD", "mean, per SD", "subjects"]].tolist() for name in measures}
+        parts += [
+            _text("The usual summaries of variability, each adjusted for the subject's mean and the covariates."),
+            _table(pd.DataFrame(rows, ["the measure, per SD", "the mean, per SD", "subjects"])),
+        ]
+    return parts
+
+
+def _data(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
+    parts = [_heading("Data"), _table(pd.Series(printing.data_rows(fit.result)).to_frame(), "words", header=False)]
+    if not fit.has_data:
+        return parts
+    encoding, cohort, least = fit.result.blueprint.encoding, fit.cohort, 1 if individuals else LEAST_CELL
+    wave = waves(cohort.tables, encoding.time)
+    table = describe(encoding, cohort, wave, pd.DataFrame(), None)
+    parts.append(_table(table.loc[:, table.loc[("subjects", "n")] >= least]))
+    parts.append(_image(draw_missingness(encoding, cohort, wave, least, labels), "Patterns of missing visits"))
+    if individuals:
+        parts.append(_image(draw_spaghetti(encoding, cohort, 10, 0, labels), "Some subjects' markers"))
+    return parts
+
+
+def _subjects(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
+    parts = [
+        _heading("The subjects' own effects"),
+        _text(
+            "Posterior means, which vary less than the true effects do."
+            + " The extremes are left out." * (not individuals)
+        ),
+        _image(plots.subject_effects(fit, tails=individuals, labels=labels), "Histograms of the subjects' effects"),
+    ]
+    return parts + ([_image(plots.fitted(fit, labels=labels), "Observed and fitted markers")] if individuals else [])
+
+
+def _checks(fit: "Fit", labels: Mapping[str, str] | None) -> list[str]:
+    table = fit.check()
+    return [
+        _heading("Checks"),
+        _text(
+            "The data beside replicates from the fitted model. The p-value is the share of replicates above the data."
+        ),
+        _image(plots.checks(fit, labels=labels), "Predictive checks"),
+        _table(
+            table.assign(passed=table["passed"].map({True: "passed", False: "FAILED"})).rename(columns={"passed": ""})
+        ),
+    ]

@@ -1,0 +1,95 @@
+"""What all figures share: a canvas without pyplot's global state, and axis labels in the user's names."""
+
+import io
+import math
+import textwrap
+from collections.abc import Mapping
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from jvtorch.data.cohort import Encoding
+
+BLUE, ORANGE, GREY, INK = "#2166ac", "#c8551b", "#9aa3ab", "#222222"
+PANEL_INCHES = (3.7, 2.9)
+MARGIN_INCHES = {"left": 0.8, "right": 0.15, "bottom": 0.7, "top": 0.35}
+
+
+class Picture(Figure):
+    """A matplotlib figure that a notebook shows without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=110, pil_kwargs={"compress_level": 3})
+        return buffer.getvalue()
+
+
+def panels(
+    count: int, columns: int = 3, size: tuple[float, float] = PANEL_INCHES, **margins: float
+) -> tuple[Picture, list[Axes]]:
+    """A grid of `count` axes. Margins are fixed, in inches, since automatic layout doubles the drawing time."""
+    columns = min(columns, count)
+    rows, margins = math.ceil(count / columns), MARGIN_INCHES | margins
+    width, height = columns * size[0], rows * size[1]
+    figure, axes = Picture((width, height)), []
+    for index in range(count):
+        row, column = divmod(index, columns)
+        left, bottom = column * size[0] + margins["left"], (rows - row - 1) * size[1] + margins["bottom"]
+        inner = size[0] - margins["left"] - margins["right"], size[1] - margins["bottom"] - margins["top"]
+        axis = figure.add_axes((left / width, bottom / height, inner[0] / width, inner[1] / height))
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.tick_params(labelsize=8)
+        axis.xaxis.set_major_locator(MaxNLocator(5))
+        axis.yaxis.set_major_locator(MaxNLocator(5))
+        axes.append(axis)
+    return figure, axes
+
+
+def plain(text: object, width: int = 46) -> str:
+    """Text wrapped for a label, with dollar signs kept from starting mathematics."""
+    return textwrap.fill(str(text), width).replace("$", r"\$")
+
+
+def name_axes(axis: Axes, x: str = "", y: str = "", title: str = "") -> None:
+    """Label an axis."""
+    axis.set_xlabel(plain(x), fontsize=9)
+    axis.set_ylabel(plain(y, 32), fontsize=9)
+    axis.set_title(plain(title), fontsize=9, loc="left")
+
+
+class Names:
+    """Axis labels. `labels` gives columns, or any of the model's names, as the user wants them shown."""
+
+    def __init__(self, encoding: Encoding, labels: Mapping[str, str] | None) -> None:
+        self.encoding, self.labels = encoding, dict(labels or {})
+        self.marker = self.of(encoding.model.marker_response.text)
+        self.time = self.of(encoding.time) if encoding.time else "visit"
+        response = encoding.model.outcome_response
+        self.outcome = self.of(response.text) if response else ""
+
+    def of(self, name: str) -> str:
+        """A column's label."""
+        return self.labels.get(name, name)
+
+    def group(self, outcome: float) -> str:
+        """The subjects with an outcome of 0, 1 or NaN."""
+        levels = self.encoding.outcome_levels
+        if levels is None:
+            return "all subjects"
+        return f"{self.outcome} unknown" if math.isnan(outcome) else f"{self.outcome} = {levels[int(outcome)]}"
+
+    def predictor(self, name: str) -> str:
+        """A covariate's label, or a subject's own effect with its units."""
+        slopes = [column for column in self.encoding.random.names if column != "Intercept"]
+        meanings = {
+            f"b{index}": f"b{index}: {self.marker} per unit of {self.of(each)}" for index, each in enumerate(slopes, 1)
+        }
+        meanings |= {
+            "b0": f"b0: intercept of {self.marker}",
+            "level": f"level: mean of {self.marker}",
+            "variance": f"variance of {self.marker}, in its units squared",
+            "sd": f"SD of {self.marker}",
+            "log_variance": f"log variance of {self.marker}",
+        }
+        return self.labels.get(name, meanings.get(name, name))

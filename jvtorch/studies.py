@@ -1,0 +1,217 @@
+"""Simulation studies: bias, coverage and power over replicates, in parallel and resumable."""
+
+import hashlib
+import json
+import multiprocessing
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from jvtorch.data.latent import is_latent_factor, knot_setting
+from jvtorch.data.tables import indexed_columns
+from jvtorch.errors import InputError
+from jvtorch.model import JointModel
+from jvtorch.options import Options, require_count
+from jvtorch.resuming import exclusive, model_settings
+from jvtorch.storage import write_text
+
+LEARNED_TRANSFORMS = ("center", "scale", "poly", "bs", "cr", "cc")
+
+
+@dataclass(frozen=True)
+class _Plan:
+    arguments: dict[str, Any]
+    values: dict[str, float]
+    design: pd.DataFrame
+    options: dict[str, Any]
+    two_stage: bool
+    seed: int
+
+    def identity(self) -> dict[str, str]:
+        """All that decides a replicate's result."""
+        design = hashlib.sha256(self.design.to_csv(index=False).encode()).hexdigest()
+        parts = model_settings(JointModel(**self.arguments).specification) | {"design": design, "seed": self.seed}
+        parts |= {f"value of {name}": float(value) for name, value in self.values.items()}
+        parts |= {f"fit option {name}": value for name, value in self.options.items()} | {"two_stage": self.two_stage}
+        return {name: str(value) for name, value in parts.items()}
+
+
+def study(
+    model: JointModel,
+    values: Mapping[str, float],
+    design: pd.DataFrame,
+    out: str | os.PathLike[str],
+    *,
+    subjects: int | Sequence[int] | None = None,
+    replicates: int = 100,
+    seed: int = 0,
+    workers: int | None = None,
+    two_stage: bool = True,
+    progress: bool = True,
+    **options: Any,
+) -> pd.DataFrame:
+    """Simulate and refit a model many times. Returns bias, RMSE, coverage and power by size, method and parameter.
+
+    Each replicate draws `subjects` at random from those of `design`, a frame of ids, times and covariates, and
+    simulates them at `values`. Several sizes make a power calculation. Each finished replicate is kept in the
+    folder `out`, so the same call resumes, and more replicates or sizes extend. `options` are those of `fit`.
+    With more than one of `workers` (a process per core by default), a script needs a `__main__` guard.
+    """
+    design = indexed_columns(design, "design", model.specification.subject)
+    sizes = [design[model.specification.subject].nunique()] if subjects is None else np.atleast_1d(subjects).tolist()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = cores if workers is None else workers
+    for name, value, least in [
+        ("replicates", replicates, 1),
+        ("workers", workers, 1),
+        ("seed", seed, 0),
+        *(("subjects", size, 2) for size in sizes),
+    ]:
+        require_count(name, value, least)
+    Options.for_refits(options)
+    _require_fixed_meaning(model)
+    model.simulate(design, values, seed=0)
+    plan = _Plan(
+        model.specification.arguments(),
+        dict(values),
+        design,
+        options,
+        two_stage and model.specification.outcome is not None,
+        seed,
+    )
+
+    folder = Path(out).expanduser()
+    paths = {
+        (size, number): folder / "replicates" / f"{size}-{number}.json"
+        for size in sizes
+        for number in range(replicates)
+    }
+    with exclusive(folder / "study.json"):
+        _claim(folder / "study.json", plan.identity())
+        _run_missing(plan, paths, workers, progress)
+    return _summarise({key: json.loads(path.read_text()) for key, path in paths.items()}, plan.values)
+
+
+def _require_fixed_meaning(model: JointModel) -> None:
+    """A term that learns from its data would mean something else in every replicate."""
+    specification = model.specification
+    for term in specification.marker_terms + specification.random_terms + specification.outcome_terms:
+        for factor in term:
+            learns = any(f"{name}(" in factor.text.replace("rcs(", "") for name in LEARNED_TRANSFORMS)
+            if learns or (factor.function == "rcs" and isinstance(knot_setting(factor), int)):
+                advice = (
+                    "Give its knots."
+                    if is_latent_factor(factor)
+                    else "Use I(), rcs() with knots, or a column of the design."
+                )
+                raise InputError(
+                    f"{factor.text} depends on the data, so its coefficients have no one true value. {advice}"
+                )
+
+
+def _claim(path: Path, identity: dict[str, str]) -> None:
+    if not path.exists():
+        return write_text(path, json.dumps(identity, indent=1))
+    try:
+        saved = dict(json.loads(path.read_text()))
+    except (ValueError, TypeError):
+        raise InputError(f"{path} is damaged, or is not a study's. Choose another folder.") from None
+    if changed := [name for name in saved | identity if saved.get(name) != identity.get(name)]:
+        raise InputError(f"{path.parent} holds a study with another {', '.join(changed)}. Choose another folder.")
+
+
+def _run_missing(plan: _Plan, paths: dict[tuple[int, int], Path], workers: int, progress: bool) -> None:
+    missing = [key for key, path in paths.items() if not path.exists()]
+    with tqdm(desc="replicates", total=len(paths), initial=len(paths) - len(missing), disable=not progress) as bar:
+        if min(workers, len(missing)) <= 1:
+            for key in missing:
+                _replicate(plan, *key, paths[key])
+                bar.update()
+            return
+        pool = ProcessPoolExecutor(min(workers, len(missing)), multiprocessing.get_context("spawn"), _start_worker)
+        try:
+            for future in as_completed([pool.submit(_replicate, plan, *key, paths[key]) for key in missing]):
+                future.result()
+                bar.update()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    """Leave Ctrl-C to the parent, and do not outlive it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def follow() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=follow, daemon=True).start()
+
+
+def _replicate(plan: _Plan, size: int, number: int, path: Path) -> None:
+    model, random = JointModel(**plan.arguments), np.random.default_rng([plan.seed, size, number])
+    subject = model.specification.subject
+    rows = list(plan.design.groupby(subject).indices.values())
+    chosen = [rows[index] for index in random.integers(len(rows), size=size)]
+    design = plan.design.iloc[np.concatenate(chosen)].assign(
+        **{subject: np.repeat(np.arange(size), list(map(len, chosen)))}
+    )
+    record: dict[str, Any]
+    try:
+        visits = model.simulate(design.reset_index(drop=True), plan.values, seed=int(random.integers(2**32)))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            fit = model.fit(visits, seed=int(random.integers(2**32)), progress=False, **plan.options)
+        tables = {"joint": fit.summary().rename(columns={"mean": "estimate"})}
+        if plan.two_stage:
+            simpler = model.two_stage(visits)
+            tables |= {method: simpler.loc[method] for method in ("least squares", "empirical Bayes")}
+        table = pd.concat(tables)[["estimate", "2.5%", "97.5%"]].reset_index()
+        record = {"converged": fit.converged, "rows": table.to_numpy().tolist()}
+    except InputError as error:  # a small cohort may lack an outcome class or a level
+        record = {"error": str(error)}
+    write_text(path, json.dumps(record))
+
+
+def _summarise(records: dict[tuple[int, int], dict[str, Any]], values: dict[str, float]) -> pd.DataFrame:
+    errors = [record["error"] for record in records.values() if "error" in record]
+    if len(errors) == len(records):
+        raise InputError(f"No replicate could be fitted: {errors[0]}")
+    if errors:
+        warnings.warn(
+            f"{len(errors)} replicates could not be fitted and are left out. The first: {errors[0]}", stacklevel=3
+        )
+    rows = pd.DataFrame(
+        [(size, *row, record["converged"]) for (size, _), record in records.items() for row in record.get("rows", [])],
+        columns=["subjects", "method", "parameter", "estimate", "low", "high", "converged"],
+    ).dropna()
+    truth = rows["parameter"].map(values).fillna(0.0)
+    measures = pd.DataFrame(
+        {
+            "truth": truth,
+            "bias": rows["estimate"] - truth,
+            "rmse": (rows["estimate"] - truth) ** 2,
+            "coverage": truth.between(rows["low"], rows["high"]),
+            "power": ((rows["low"] > 0) | (rows["high"] < 0))
+            .astype(float)
+            .mask(rows["parameter"].str.startswith("random_sd")),
+        }
+    )
+    keys = [rows[name] for name in ("subjects", "method", "parameter")]
+    table = measures.groupby(keys, sort=False).mean()
+    table["rmse"] **= 0.5
+    table["replicates"] = measures.groupby(keys, sort=False).size()
+    table["not_converged"] = (~rows["converged"] & (rows["method"] == "joint")).groupby(keys, sort=False).sum()
+    return table

@@ -1,0 +1,56 @@
+import os
+import warnings
+from pathlib import Path
+
+import pytest
+
+import jvtorch as jv
+from jvtorch.inference import sampler, svi
+
+ROOT = Path(__file__).resolve().parent.parent
+os.environ.setdefault("JVTORCH_CACHE", str(ROOT / ".pytest_cache" / "kernels"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real data and reference posteriors, which are not ours to distribute."""
+    folder = Path(os.environ.get("JVTORCH_SHARED", ROOT.parent / "shared"))
+    if not (folder / "cases").is_dir():
+        pytest.skip(f"no reference data in {folder}; set JVTORCH_SHARED")
+    return folder
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    """Cut runs short, for tests of what goes in and comes out, not of the posterior."""
+    monkeypatch.setattr(sampler, "WINDOWS", (8,))
+    monkeypatch.setattr(sampler, "LEAST_WINDOW", 6)
+    monkeypatch.setattr(sampler, "FINAL_WINDOW", 2)
+    monkeypatch.setattr(sampler, "MAX_STEPS", 2)
+    monkeypatch.setattr(sampler, "RETRIES", 0)
+    monkeypatch.setattr(sampler, "FIRST_DRAWS", 12)
+    monkeypatch.setattr(sampler, "LEAST_TOTAL_DRAWS", 12)
+    monkeypatch.setattr(sampler, "shortfall", lambda diagnostics: 0)
+    monkeypatch.setattr(svi, "MAX_STAGES", 1)
+    monkeypatch.setattr(svi, "WEIGHING_BUDGET", 0)
+    monkeypatch.setattr(svi, "LEAST_WEIGHED", 50)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", jv.ConvergenceWarning)
+        yield
+
+
+@pytest.fixture(scope="session")
+def paper():
+    return jv.examples.paper_simulation(1000, seed=3)
+
+
+@pytest.fixture(scope="session")
+def paper_fit(paper):
+    return jv.examples.PAPER_MODEL.fit(paper, seed=1, progress=False)
+
+
+@pytest.fixture
+def small():
+    """Sixty subjects with a text and a numeric covariate."""
+    visits = jv.examples.paper_simulation(60, seed=5)
+    return visits.assign(sex=(visits["id"] % 2).map({0: "female", 1: "male"}), age=60.0 + visits["id"] * 7 % 23)

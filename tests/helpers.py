@@ -1,0 +1,38 @@
+import numpy as np
+import pandas as pd
+import torch
+
+import jvtorch as jv
+from jvtorch.data.cohort import read_cohort
+from jvtorch.density.posterior import Posterior
+from jvtorch.pilot import prepare
+
+MODEL = jv.JointModel("id", "y ~ t + sex", random="t", outcome="w ~ b0 + b1 + variance + age", correlate="coefficients")
+
+
+def encode(model, visits, subjects=None):
+    return read_cohort(model.specification, visits, subjects)
+
+
+def posterior_of(model, visits, subjects=None):
+    """The blueprint, the posterior and the search's start."""
+    blueprint, reduced, start = prepare(*encode(model, visits, subjects))
+    return blueprint, Posterior(reduced.structure, blueprint.prior(), reduced.subjects, torch.device("cpu")), start
+
+
+def quick(model, visits, subjects=None, **options):
+    return model.fit(visits, subjects, **{"seed": 1, "progress": False} | options)
+
+
+def assert_same_cohort(first, second):
+    for name in ("counts", "marker", "fixed", "random", "covariates", "outcome"):
+        np.testing.assert_array_equal(getattr(first, name), getattr(second, name), err_msg=name)
+
+
+def ragged(counts, seed=0):
+    """A design with these numbers of visits. A subject with none has one row without a marker."""
+    random = np.random.default_rng(seed)
+    ids = np.repeat(np.arange(len(counts)), np.maximum(counts, 1))
+    visits = pd.DataFrame({"id": ids, "t": random.uniform(0, 4, len(ids)), "dose": random.normal(size=len(ids))})
+    visits["z"] = random.normal(size=len(counts))[ids]
+    return visits.assign(y=np.where(np.array(counts)[ids] > 0, 1.0, np.nan))

@@ -1,0 +1,46 @@
+"""The command against reference posteriors from other samplers."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jvtorch as jv
+from jvtorch.cli import main
+
+
+def run(shared, case, folder, *options):
+    status = main(
+        ["fit", str(shared / "cases" / f"{case}.toml"), "--out", str(folder), "--seed", "1", "--quiet", *options]
+    )
+    found = pd.read_csv(folder / "summary.csv", index_col="parameter")
+    expected = pd.read_csv(shared / "cases" / f"{case}.expected.csv", index_col="parameter")
+    assert list(found.index) == list(expected.index)
+    return status, found, expected
+
+
+@pytest.fixture(autouse=True)
+def _no_report(monkeypatch):
+    monkeypatch.setattr(jv.Fit, "report", lambda *arguments, **options: None)
+
+
+@pytest.mark.parametrize("case", ["paper_simulation", "paquid_dementia", "hrs_like", "hrs_like_vague"])
+def test_hmc_matches(case, shared, tmp_path, capsys):
+    status, found, expected = run(shared, case, tmp_path)
+    allowed = np.maximum(4 * np.hypot(found["mcse_mean"], expected["mcse_mean"]), 0.1 * expected["sd"])
+    assert status == 0
+    assert ((found["mean"] - expected["mean"]).abs() <= allowed).all()
+    assert (found["sd"] / expected["sd"]).between(0.85, 1.15).all()
+    led = jv.load(tmp_path / "fit.jvt").prior_led
+    if case == "hrs_like_vague":
+        assert {"outcome[b0]", "outcome[b1]", "outcome[b2]"} <= set(led)
+        assert "The prior is deciding" in capsys.readouterr().out
+    if case == "paper_simulation":
+        assert led == []
+
+
+@pytest.mark.parametrize("case", ["paper_simulation", "paquid_dementia", "hrs_like", "hrs_like_vague"])
+def test_svi_is_close(case, shared, tmp_path):
+    status, found, expected = run(shared, case, tmp_path, "--method", "svi")
+    assert status == 0
+    assert ((found["mean"] - expected["mean"]).abs() <= 0.25 * expected["sd"]).all()
+    assert (found["sd"] / expected["sd"]).between(0.8, 1.2).all()
