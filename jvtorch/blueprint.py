@@ -38,6 +38,7 @@ class Blueprint:
     flat_mean: Tensor  # (p,): the working coefficients of a constant at the marker's average
     average_random: Tensor  # (q,): the cohort's average random design, which defines `level`
     rounding: float  # the marker's rounding step
+    heavily_tied: bool  # whether so many visits share one value that even the shortest series need a floor
     exact_floor: float | None  # the mean square granted to a subject whose marker is fitted exactly, in working units
     covariate_scaling: Tensor  # (2, observed columns): their means and SDs
     knots: dict[str, list[float]]
@@ -111,10 +112,12 @@ class Blueprint:
             self.rounding / unit,
             self.exact_floor,
         )
-        structure = Structure(maps, reduction.within_basis, None)
-        return self.with_outcome(
-            Reduced(structure, reduction.subjects, reduction.floored, reduction.exact_floor), cohort
-        )
+        structure, subjects = Structure(maps, reduction.within_basis, None), reduction.subjects
+        if self.heavily_tied:
+            subjects = subjects._replace(
+                floor=subjects.floor.clamp(min=(self.rounding / unit) ** 2 / 12) * (cohort.counts > 0)
+            )
+        return self.with_outcome(Reduced(structure, subjects, reduction.floored, reduction.exact_floor), cohort)
 
     def with_outcome(self, reduced: Reduced, cohort: Cohort) -> Reduced:
         """Add the cohort's outcomes and covariates to its reduced visits."""

@@ -1,6 +1,7 @@
 """Simulated cohorts with known truth, after Elliott, Sammel & Faul (2012)."""
 
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -66,7 +67,7 @@ HRS_VALUES = {
 }
 # Its Table 1: the year of each wave, and how many of 2,352 subjects were interviewed.
 HRS_INTERVIEWS = {1993: 2292, 1995: 2286, 1998: 2269, 2000: 2247, 2002: 1843, 2004: 1481, 2006: 1146, 2008: 852}
-HRS_SHARES = {
+HRS_SHARES: dict[str, dict[Any, float]] = {
     "educ": {"college": 0.147, "hs": 0.52, "lt_hs": 0.333},
     "race": {"white": 0.832, "black": 0.121, "hispanic": 0.038, "other": 0.009},
     "male": {0: 0.652, 1: 0.348},

@@ -98,7 +98,7 @@ def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpo
                 "settled": state.settled,
                 "pareto_k": approximation.pareto_k,
             }
-    quadrature = (LADDER[posterior.rung][0], posterior.quadrature_error)
+    quadrature = (LADDER[posterior.rung][0], LADDER[posterior.rung][2] == torch.float64, posterior.quadrature_error)
     record = RunRecord(options.method, seed, str(device), posterior.compiled, *quadrature, modes=modes, **details)
     return Result(
         blueprint,

@@ -25,6 +25,7 @@ from jvtorch.errors import InputError
 from jvtorch.inference.mode import find_mode
 
 PILOT_SUBJECTS = 3000
+TIED_SHARE = 0.2
 LOGISTIC_PRECISION = 3 / math.pi**2
 
 
@@ -56,7 +57,8 @@ def draft_blueprint(encoding: Encoding, cohort: Cohort) -> Blueprint:
     scaling = torch.from_numpy(np.stack([known.mean(0), np.where(np.ptp(known, axis=0) > 0, known.std(0), 0)]))
     rounding = encoding.model.rounding
     rounding = infer_rounding(marker) if rounding is None else float(rounding)
-    return Blueprint(encoding, maps, (flat - fitted) / unit, cohort.random.mean(0), rounding, None, scaling, {})
+    tied = int(marker.unique(return_counts=True)[1].max()) > max(1, TIED_SHARE * len(marker))
+    return Blueprint(encoding, maps, (flat - fitted) / unit, cohort.random.mean(0), rounding, tied, None, scaling, {})
 
 
 def _by_degree(design: Design) -> list[int]:
@@ -151,7 +153,7 @@ def scale_outcome(marker: MarkerMode, cohort: Cohort, knots: dict[str, list[floa
 def _with_recentring(
     maps: Parametrisation, predictor: Predictor, moments: Tensor, changes: Tensor, steps: Tensor, centre: Tensor
 ) -> Parametrisation:
-    """Express `changes` (q, rows, columns), which `steps` in each b make to the design `moments`, by its terms without b."""
+    """Express what `steps` in each b change in the design, (q, rows, columns), by its terms without b."""
     is_plain = ~predictor.loadings[:, 1:].any(1)
     if is_plain.all() or not is_plain.any():
         return maps

@@ -154,7 +154,8 @@ def prior_note(result: Result) -> str:
     """Names the coefficients that the prior is deciding; empty if there are none."""
     if not result.prior_led:
         return ""
-    return f"The prior is deciding {', '.join(result.prior_led)}: another prior would change these estimates or their intervals materially."
+    names = ", ".join(result.prior_led)
+    return f"The prior is deciding {names}: another prior would change these estimates or their intervals materially."
 
 
 def format_summary(summary: pd.DataFrame) -> pd.DataFrame:

@@ -14,7 +14,7 @@ from jvtorch.density.parameters import Population
 from jvtorch.density.posterior import TOLERANCE
 from jvtorch.inference.diagnostics import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, chain_diagnostics
 
-MEAN_SENSITIVITY, VARIANCE_SENSITIVITY = 0.75, 0.5
+PRIOR_SENSITIVITY = 0.75
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,17 @@ class RunRecord:
     device: str
     compiled: bool
     nodes: int
+    double: bool  # whether the nodes needed float64
     quadrature_error: float
     warmup: int  # iterations of HMC's warm-up, or steps of SVI
     settled: bool = True  # whether SVI met its stopping rule
     modes: int = 1
     pareto_k: float | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision that the nodes needed."""
+        return torch.float64 if self.double else torch.float32
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,8 @@ class Result:
         found = self._hmc_problems() if self.run.method == "hmc" else self._svi_problems()
         if self.run.settled and not self.run.quadrature_error <= TOLERANCE:
             found.append(
-                f"the integral over subjects is inexact even with {self.run.nodes} nodes (error {self.run.quadrature_error:.2g}); "
+                f"the integral over subjects is inexact even with {self.run.nodes} nodes "
+                f"(error {self.run.quadrature_error:.2g}); "
                 "look for gross outliers in the marker, or for very vague priors"
             )
         return found
@@ -141,7 +148,7 @@ class Result:
 
         Raising the outcome's prior to a power moves a posterior expectation at a rate equal to its covariance
         with the log prior (Kallioinen et al. 2024). A coefficient is named if, per unit of log power, its mean
-        moves by 3/4 of an SD or its variance by half of itself.
+        moves by 3/4 of an SD or its variance by 3/4 of itself, where the prior alone would give 1.
         """
         columns = self.blueprint.maps.sizes[-1]
         if columns == 0:
@@ -150,5 +157,5 @@ class Result:
         effects = self.draws.flatten(0, 1)[:, -columns:]
         standard = (effects - effects.mean(0)) / effects.std(0)
         rates = (log_prior - log_prior.mean()) @ torch.stack([standard, standard.square()]) / len(standard)
-        led = (rates[0].abs() > MEAN_SENSITIVITY) | (rates[1].abs() > VARIANCE_SENSITIVITY)
+        led = rates.abs().amax(0) > PRIOR_SENSITIVITY
         return [name for name, is_led in zip(self.names[-columns:], led.tolist(), strict=True) if is_led]

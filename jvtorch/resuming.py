@@ -24,7 +24,7 @@ from jvtorch.options import Options
 
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
-    """Hold the operating system's lock for a file, which a process gives up by dying, and clear what a dead one left."""
+    """Hold a file's lock, which a process gives up by dying, and clear what a dead one left."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         held = filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=0).acquire()

@@ -61,7 +61,7 @@ def main() -> int:
     parser.add_argument("--subjects", type=int, default=100)
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
-    run = partial(replicate, arguments.subjects, {"compile": True, "draws": 100})
+    run = partial(replicate, arguments.subjects, {"compile": True, "draws": 50})
     with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as pool:
         ranks = pd.DataFrame(
             tqdm(pool.map(run, range(arguments.replicates)), total=arguments.replicates, mininterval=5)

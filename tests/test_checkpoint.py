@@ -117,7 +117,7 @@ def test_another_run_is_refused_and_never_overwritten(small, path, hurried):
 
 def test_a_live_process_blocks_and_a_dead_one_does_not(small, path, hurried):
     lock = path.with_name(f".{path.name}.lock")
-    code = f"import filelock, time; held = filelock.FileLock({str(lock)!r}); held.acquire(); print(flush=True); time.sleep(60)"
+    code = f"import filelock, time\nwith filelock.FileLock({str(lock)!r}): print(flush=True); time.sleep(60)"
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         with pytest.raises(jv.InputError, match="Another running process"):

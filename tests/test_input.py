@@ -243,14 +243,14 @@ def test_formulas_run_no_code(code, small, tmp_path):
     term = code.format(path=str(tmp_path / "made"))
     for changes in ({"marker": f"y ~ {term}"}, {"marker": f"{term} ~ t"}, {"random": term}, {"outcome": f"w ~ {term}"}):
         with pytest.raises(jv.InputError):
-            MODEL.replace(**changes)
+            encode(MODEL.replace(**changes), small)
     with pytest.raises(jv.InputError):
         encode(MODEL.replace(marker=f"y ~ `{term}`"), small)
     assert not (tmp_path / "made").exists()
 
 
 def test_a_level_is_never_pasted_into_code(small):
-    level = '"), 1 / 0, ("'
+    level = '" + str(1 / 0) + "'
     visits = small.assign(sex=small["sex"].replace("male", level))
     cohort = encode(MODEL.replace(marker=f"y ~ center(sex == '{level}')"), visits)[1]
     assert set(cohort.fixed[:, 1].tolist()) == {-0.5, 0.5}

@@ -34,7 +34,12 @@ def integrands(
 
 
 def effect_draws(
-    reduced: Reduced, population: Population, count: int, with_outcome: bool, nodes: int = 0
+    reduced: Reduced,
+    population: Population,
+    count: int,
+    with_outcome: bool,
+    nodes: int = 0,
+    dtype: torch.dtype = torch.float64,
 ) -> Iterator[tuple[slice, Tensor]]:
     """Each chunk's subjects and their (b, u) in the user's units, (draws, count, subjects, q + 1).
 
@@ -42,7 +47,7 @@ def effect_draws(
     """
     maps, draws, nodes = reduced.structure.parametrisation, len(population.mean), max(nodes, EFFECT_NODES)
     shifts = (torch.arange(draws, dtype=torch.float64) * 0.6180339887 + 0.5) % 1 - 0.5
-    rule, centre = stretched_rule(nodes, PLACEMENT_STEPS, torch.float64, shifts), maps.user_centre(population)
-    for chunk, integrand in integrands(reduced, population, max(nodes, count), with_outcome):
+    rule, centre = stretched_rule(nodes, PLACEMENT_STEPS, dtype, shifts), maps.user_centre(population)
+    for chunk, integrand in integrands(reduced, population, max(nodes, count), with_outcome, dtype):
         deviations = draw_deviations(integrand, rule, count, torch.Generator().manual_seed(0))
-        yield chunk, centre[:, None, None] + deviations @ maps.effect_basis.T
+        yield chunk, centre[:, None, None] + deviations.double() @ maps.effect_basis.T

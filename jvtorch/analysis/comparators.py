@@ -81,16 +81,17 @@ def _summary_measures(
     mean = regression.total(cohort.marker) / counts
     sd = (regression.total((cohort.marker - mean[cohort.owner]).square()) / (counts - 1)).sqrt()
     measures = {"SD": sd}
-    is_positive = bool((mean[counts > 1] > 0).all())
+    positive = mean.where(mean > 0, torch.nan)
+    is_positive = (mean > 0).sum() >= 0.95 * (counts > 1).sum()  # a ratio means little on a scale without a true zero
     if is_positive:
-        measures["CV"] = sd / mean
+        measures["CV"] = sd / positive
     if time is not None:
         steps = cohort.marker[cohort.tables.time_order(time)].diff(prepend=cohort.marker[:1]).abs()
         measures["ARV"] = regression.total(steps * (cohort.owner.diff(prepend=cohort.owner[:1]) == 0)) / (counts - 1)
-    if is_positive and (varies := sd > 1e-12 * mean).sum() > 2:
+    if is_positive and (varies := sd > 1e-12 * positive).sum() > 2:
         # Variability independent of the mean (Rothwell et al. 2010): SD over the power of the mean that it grows with.
         power = np.polyfit(mean[varies].log().numpy(), sd[varies].log().numpy(), 1)[0]
-        measures["VIM"] = sd / (mean / mean.nanmean()) ** power
+        measures["VIM"] = sd / (positive / positive.nanmean()) ** power
     return mean, measures
 
 

@@ -106,7 +106,8 @@ class Contrasts:
             solution = torch.linalg.pinv(rows) @ shift
             if not torch.allclose(rows @ solution, shift, atol=1e-6):
                 raise InputError(
-                    f"{', '.join(names)} determine one another, so one cannot change while the rest stay. Set them together."
+                    f"{', '.join(names)} determine one another, so one cannot change while the rest stay. "
+                    "Set them together."
                 )
             effects[:-1] += sd * solution
         return effects

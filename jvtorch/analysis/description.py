@@ -15,7 +15,7 @@ MOST_WAVES, MOST_GIVEN_WAVES = 12, 100
 
 
 def waves(tables: Tables, time: str | None) -> pd.Series:
-    """Each visit's wave, an ordered categorical: its time where times are few, or else its number within the subject."""
+    """Each visit's wave, a categorical: its time where times are few, or else its number within the subject."""
     if time is not None and tables.visits[time].nunique() <= MOST_WAVES and tables.visits[time].notna().all():
         values = tables.visits[time]
         shown = (
@@ -91,7 +91,7 @@ def describe(
 
 
 def _summaries(frame: pd.DataFrame) -> dict[tuple[str, str], float]:
-    rows = {}
+    rows: dict[tuple[str, str], float] = {}
     for name, column in frame.items():
         if columns.is_text(column):
             shares = 100 * column.value_counts(sort=False) / (column.count() or np.nan)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy.special import logsumexp
 
 from jvtorch.analysis.chunks import PLACEMENT_STEPS, integrands
@@ -23,7 +22,7 @@ def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
     """Each subject's expected log predictive density with its own effects integrated out, and its k-hat."""
     size, nodes = len(cohort.counts), result.run.nodes
     population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, LEAST_DRAWS, MOST_DRAWS)))
-    dtype = torch.float32 if nodes < 47 else torch.float64
+    dtype = result.run.dtype
     rule, table = stretched_rule(nodes, PLACEMENT_STEPS, dtype), np.empty((size, 4))
     for chunk, integrand in integrands(result.blueprint.reduce(cohort), population, nodes, dtype=dtype):
         deviation, log_weights = rule.place(integrand)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from jvtorch.result import Result
 RISK_DRAWS = 200
 HISTORY_ROWS = 500_000  # visits copied at once, since each landmark has its own history
 
-Times = Sequence[Any] | pd.DataFrame | str | float
+Times: TypeAlias = Sequence[Any] | pd.DataFrame | str | float
 
 
 def predict(result: Result, visits: pd.DataFrame, subjects: pd.DataFrame | None, times: Times | None) -> pd.DataFrame:

@@ -182,10 +182,10 @@ def _fitted_subject_checks(
     for fields in zip(*(field.split(DRAWS_TOGETHER) for field in population), strict=True):
         draws = Population(*fields)
         rule = stretched_rule(
-            nodes, PLACEMENT_STEPS, torch.float32, torch.from_numpy(random.random(len(draws.mean)) - 0.5)
+            nodes, PLACEMENT_STEPS, result.run.dtype, torch.from_numpy(random.random(len(draws.mean)) - 0.5)
         )
         linear = p_values.new_zeros(len(draws.mean), len(p_values))
-        for chunk, integrand in integrands(reduced, draws, nodes, dtype=torch.float32):
+        for chunk, integrand in integrands(reduced, draws, nodes, dtype=result.run.dtype):
             deviations = draw_deviations(integrand, rule, 1, generator, shared=False)[:, 0]
             p_values[chunk] += _chi_square_tail(integrand, deviations).sum(0) / len(population.mean)
             if predictor is not None:

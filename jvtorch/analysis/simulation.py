@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -177,7 +177,7 @@ def _number(node: ast.expr) -> float:
     return float(evaluate(ast.unparse(node), {}))
 
 
-_INVERSES = {
+_INVERSES: dict[str, Callable[..., np.ndarray]] = {
     "I": np.positive,
     "log": np.exp,
     "log2": np.exp2,
@@ -185,7 +185,7 @@ _INVERSES = {
     "log1p": np.expm1,
     "sqrt": lambda values: values.clip(0) ** 2,
 }
-_UNDO = {
+_UNDO: dict[type, Callable[..., np.ndarray]] = {
     ast.Add: np.subtract,
     ast.Sub: np.add,
     ast.Mult: np.divide,

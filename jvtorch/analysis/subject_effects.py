@@ -35,7 +35,9 @@ def subject_effects(result: Result, cohort: Cohort) -> pd.DataFrame:
     names = [*blueprint.coefficient_weights, "variance", "sd", "log_variance"]
     table = np.empty((len(cohort.counts), 3 * len(names)))
     population = result.population(POPULATION_DRAWS)
-    for chunk, effects in effect_draws(blueprint.reduce(cohort), population, DRAWS_EACH, True, result.run.nodes):
+    for chunk, effects in effect_draws(
+        blueprint.reduce(cohort), population, DRAWS_EACH, True, result.run.nodes, result.run.dtype
+    ):
         table[chunk] = np.hstack(
             [mean_and_interval(draws) for draws in named_effects(blueprint, effects.flatten(0, 1)).values()]
         )

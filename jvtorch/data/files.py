@@ -158,7 +158,8 @@ def _convert(column: pd.Series, missing: list[str], decimal: str, is_text: bool)
             and all(isinstance(each, str) for each in values)
         ):
             raise InputError(
-                f"Column {column.name!r} has {dotted.iloc[0]!r}, but the decimal mark is a comma. Remove the thousands separators."
+                f"Column {column.name!r} has {dotted.iloc[0]!r}, but the decimal mark is a comma. "
+                "Remove the thousands separators."
             )
         known = text[~absent] = known.str.replace(",", ".")
         whole = known.str.fullmatch(r"[-+]?\d+")

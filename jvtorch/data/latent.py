@@ -73,7 +73,7 @@ def _check_factor(factor: Factor) -> None:
         evaluate(_expression(factor), dict.fromkeys(factor.variables, torch.ones((), dtype=torch.float64)))
     except (NotImplementedError, ArithmeticError, ValueError, TypeError):
         raise InputError(
-            f"Cannot use {factor.text}: a subject's own effects go into arithmetic, log, exp, sqrt and an outer rcs() only."
+            f"Cannot use {factor.text}: own effects take only arithmetic, log, exp, sqrt and an outer rcs()."
         ) from None
     if not _is_variance(factor) and _degree(factor.tree) > 1:
         raise _not_linear(factor.text)

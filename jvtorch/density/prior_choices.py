@@ -41,7 +41,7 @@ DEFAULTS = {
     "random_sd": f"half_student_t({SD_FREEDOM:g}, 1) marker SDs per SD of each orthogonalised term",
     SPREAD: f"half_normal({SPREAD_SCALE:g})",
     "random_corr": f"lkj({LKJ_ETA:g})",
-    "outcome": f"normal(0, {LATENT_SD:g}) per SD of each orthogonalised latent term, normal(0, {OBSERVED_SD:g}) for others",
+    "outcome": f"normal(0, {LATENT_SD:g}) per SD of each orthogonalised latent term, else normal(0, {OBSERVED_SD:g})",
 }
 
 
@@ -192,7 +192,8 @@ def _wishart_size(wishart: Choice, choices: Mapping[str, Choice], spreads: list[
         raise InputError("A `covariance` prior needs correlated effects. With correlate='none', use `random_sd`.")
     if wishart.values[0] <= size - 1:
         raise InputError(
-            f"inverse_wishart with k = {wishart.values[0]:g} is improper for {size} correlated effects; k must exceed {size - 1}."
+            f"inverse_wishart with k = {wishart.values[0]:g} is improper for {size} correlated effects; "
+            f"k must exceed {size - 1}."
         )
     for key in choices:
         if key in spreads[:size] or group_of(key) == "random_corr" or (key == "random_sd" and size == len(spreads)):

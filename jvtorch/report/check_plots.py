@@ -83,7 +83,7 @@ def checks(fit: "Fit", *, seed: int = 0, labels: Mapping[str, str] | None = None
         )
         axes[3].plot(places, deciles["observed"], "o", color=INK, markersize=4, label="observed")
         axes[3].set_xticks(places)
-        axes[3].legend(fontsize=7, frameon=False)
+        axes[3].legend(loc="upper left", fontsize=7, frameon=False)
         name_axes(axes[3], "decile of risk", f"subjects with {names.group(1)}", "The outcome")
     return figure
 
@@ -101,7 +101,7 @@ def prior_check(
     figure, axes = panels(2, size=(5.4, 3.4), left=1.4)
     _overlay(axes[0], model.check_priors(visits, subjects, table="marker", seed=seed), names.marker, "from the prior")
     _against_replicates(axes[1], model.check_priors(visits, subjects, seed=seed))
-    name_axes(axes[1], title="The data against the prior (orange: outside it)")
+    name_axes(axes[1], title="The data against the prior (orange: failed)")
     return figure
 
 

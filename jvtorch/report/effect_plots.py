@@ -112,9 +112,15 @@ def effects(
         if individuals and fit.has_data:
             own = (fit.subject_effects() if is_latent(name) else fit.cohort.tables.subjects)[name].dropna()
             rug = np.random.default_rng(0).permutation(own.to_numpy(float))[:RUG_TICKS]
+        # A spline's band can be vast in the last percent of subjects, and would flatten the rest.
+        bulk = curve.loc[slice(*contrasts.quantiles(name, [0.025, 0.975]))] if is_latent(name) else curve
+        reach = max(bulk.abs().max().max(), 1e-3)
+        axis.set_ylim(
+            max(curve.min().min(), -1.5 * reach) - 0.1 * reach, min(curve.max().max(), 1.5 * reach) + 0.05 * reach
+        )
         axis.set_xlim(curve.index[0], curve.index[-1])
         axis.vlines(rug, 0, 0.04, transform=axis.get_xaxis_transform(), color=INK, linewidth=0.5)
-        name_axes(axis, names.predictor(name), f"log odds ratio of {names.group(1)}, against the mean")
+        name_axes(axis, names.predictor(name), "log odds ratio", f"{names.group(1)}, against the mean")
     return figure
 
 
