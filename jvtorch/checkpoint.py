@@ -45,7 +45,8 @@ class Checkpoint:
     device: str  # the kind of device that `generator` belongs to
     generator: Tensor
     compiled: bool
-    rung: int  # of the quadrature's ladder
+    double: bool  # whether the nodes are in float64
+    nodes: int
     quadrature_error: float
     modes: int
     state: SamplerState | VariationalState

@@ -17,7 +17,7 @@ from jvtorch.checkpoint import Checkpoint
 from jvtorch.data.cohort import Cohort, read_cohort
 from jvtorch.data.specification import Specification
 from jvtorch.density.parameters import Parametrisation
-from jvtorch.density.posterior import LADDER, Posterior
+from jvtorch.density.posterior import Posterior
 from jvtorch.inference.devices import choose_device, isolated
 from jvtorch.inference.mode import find_modes
 from jvtorch.inference.sampler import SamplerState, run_sampler, start_sampler
@@ -56,57 +56,81 @@ def fit_frozen(blueprint: Blueprint, cohort: Cohort, options: Options) -> Result
 
 
 def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpoint | Tensor, keeper: Keeper) -> Result:
+    """Run from a checkpoint, or afresh from a position near the mode."""
     options, device = keeper.options, choose_device(keeper.options.device)
     data = DataUsed.count(cohort, reduced.floored)
     compiled = _compiling_pays(cohort, options.method) if options.compile is None else options.compile
     announce = partial(tqdm.write, file=sys.stderr) if options.progress else lambda message: None
     posterior = Posterior(reduced.structure, blueprint.prior(), reduced.subjects, device, compiled, announce)
     generator = torch.Generator(device)
-    state: SamplerState | VariationalState
     if isinstance(origin, Checkpoint):
         seed, modes, state = origin.seed, origin.modes, origin.state
         _restore(origin, posterior, generator)
         announce(f"Resuming from {keeper.path}.")
     else:
         seed = secrets.randbits(32) if options.seed is None else options.seed
-        generator.manual_seed(seed)
-        found = find_modes(posterior, origin.to(device))
-        modes = len(found)
-        if options.method == "hmc":
-            state = start_sampler(posterior, found, options.chains or DEFAULT_CHAINS[device.type], generator)
-        else:
-            state = start_svi(posterior, found[0].approximation, generator)
+        modes, state = _start(posterior, origin.to(device), options, generator.manual_seed(seed))
+
+    def run() -> dict[str, Any]:
+        double, nodes = posterior.rule
+        kernel = {"compiled": posterior.compiled, "double": double, "nodes": nodes}
+        return kernel | {
+            "quadrature_error": posterior.quadrature_error,
+            "method": options.method,
+            "seed": seed,
+            "modes": modes,
+        }
 
     def snapshot() -> Checkpoint:
-        run = (options.method, seed, device.type, generator.get_state(), posterior.compiled)
-        return Checkpoint(blueprint, data.fingerprint, *run, posterior.rung, posterior.quadrature_error, modes, state)
+        return Checkpoint(
+            blueprint, data.fingerprint, device=device.type, generator=generator.get_state(), state=state, **run()
+        )
 
-    report = partial(_report, posterior.structure.parametrisation)
     title, pause = f"{options.method.upper()} on {device}", 0.2 if sys.stderr.isatty() else 2
     with tqdm(desc=title, disable=not options.progress, unit=" steps", dynamic_ncols=True, mininterval=pause) as bar:
-        if isinstance(state, SamplerState):
-            steps = run_sampler(posterior, state, generator, report, options.draws, options.max_draws)
-            keeper.drive(steps, snapshot, _show_sampler(bar, state))
-            position, statistics = state.kept()
-            details: dict[str, Any] = {"warmup": state.warmup_iterations}
-        else:
-            keeper.drive(run_svi(posterior, state, generator), snapshot, partial(bar.update, STAGE_STEPS))
-            approximation = draw_approximation(posterior, state, options.draws or SVI_DRAWS, generator)
-            position, statistics = approximation.position[None], {}
-            details = {
-                "warmup": state.stages * STAGE_STEPS,
-                "settled": state.settled,
-                "pareto_k": approximation.pareto_k,
-            }
-    quadrature = (LADDER[posterior.rung][0], LADDER[posterior.rung][2] == torch.float64, posterior.quadrature_error)
-    record = RunRecord(options.method, seed, str(device), posterior.compiled, *quadrature, modes=modes, **details)
-    return Result(
-        blueprint,
-        torch.from_numpy(report(position)),
-        {name: each.cpu() for name, each in statistics.items()},
-        data,
-        record,
+        position, statistics, details = _finish(
+            posterior, state, generator, options, partial(keeper.drive, snapshot=snapshot), bar
+        )
+    draws = torch.from_numpy(_report(posterior.structure.parametrisation, position))
+    return Result(blueprint, draws, statistics, data, RunRecord(device=str(device), **run(), **details))
+
+
+def _start(
+    posterior: Posterior, position: Tensor, options: Options, generator: torch.Generator
+) -> tuple[int, SamplerState | VariationalState]:
+    """The number of modes, and the method's first state."""
+    modes = find_modes(posterior, position)
+    if options.method == "svi":
+        return len(modes), start_svi(posterior, modes[0].approximation, generator)
+    return len(modes), start_sampler(
+        posterior, modes, options.chains or DEFAULT_CHAINS[posterior.device.type], generator
     )
+
+
+def _finish(
+    posterior: Posterior,
+    state: SamplerState | VariationalState,
+    generator: torch.Generator,
+    options: Options,
+    drive: Callable[..., None],
+    bar: tqdm,
+) -> tuple[Tensor, dict[str, Tensor], dict[str, Any]]:
+    """Positions (chains, draws, dimension), HMC's statistics, and the method's fields of the `RunRecord`."""
+    if isinstance(state, VariationalState):
+        drive(run_svi(posterior, state, generator), show=partial(bar.update, STAGE_STEPS))
+        position, pareto_k = draw_approximation(posterior, state, options.draws or SVI_DRAWS, generator)
+        return (
+            position[None],
+            {},
+            {"warmup": state.stages * STAGE_STEPS, "settled": state.settled, "pareto_k": pareto_k},
+        )
+    report = partial(_report, posterior.structure.parametrisation)
+    drive(
+        run_sampler(posterior, state, generator, report, options.draws, options.max_draws),
+        show=_show_sampler(bar, state),
+    )
+    position, statistics = state.kept()
+    return position, {name: each.cpu() for name, each in statistics.items()}, {"warmup": state.warmup_iterations}
 
 
 def _compiling_pays(cohort: Cohort, method: str) -> bool:
@@ -115,7 +139,7 @@ def _compiling_pays(cohort: Cohort, method: str) -> bool:
 
 def _restore(saved: Checkpoint, posterior: Posterior, generator: torch.Generator) -> None:
     posterior.compiled, posterior.quadrature_error = saved.compiled, saved.quadrature_error
-    posterior.use_rung(saved.rung)
+    posterior.use_rule(saved.double, saved.nodes)
     if saved.device == generator.device.type:
         generator.set_state(saved.generator)
     else:  # another kind of generator, seeded so as not to repeat the stream so far

@@ -60,8 +60,8 @@ class RunRecord:
     seed: int
     device: str
     compiled: bool
-    nodes: int
     double: bool  # whether the nodes needed float64
+    nodes: int
     quadrature_error: float
     warmup: int  # iterations of HMC's warm-up, or steps of SVI
     settled: bool = True  # whether SVI met its stopping rule

@@ -13,7 +13,10 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -36,6 +39,7 @@ HRS_PRIORS = {
 }
 # The draws that every sampler keeps, over all its chains. The peers run 4 chains with 1,000 of warm-up each.
 TOTAL_DRAWS = {"paper_simulation": 8000, "hrs_like": 4000}
+CALL_SIZES = {"paper_simulation": (200, 1000, 20_000), "hrs_like": (2352,)}
 PEERS = ("numpyro", "nutpie", "stan", "jags")
 
 
@@ -63,6 +67,48 @@ def measure_jvtorch(case: str, path: str, total_draws: int) -> None:
     table = model.fit(visits, device="cpu", seed=1, draws=total_draws // 8 or None, progress=False).summary()
     figures = {"bulk_ess": table["ess_bulk"].min(), "tail_ess": table["ess_tail"].min(), "r_hat": table["r_hat"].max()}
     print(json.dumps(figures | {"cpu_s": time.process_time() - began, "cached_compile_s": sum(compiling)}))
+
+
+def _peak_megabytes(reset: bool = False) -> float:
+    """Linux's high-water mark of this process's resident memory; NaN elsewhere."""
+    if not Path("/proc/self/clear_refs").exists():
+        return float("nan")
+    if reset:
+        Path("/proc/self/clear_refs").write_text("5")
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
+def time_calls(case: str, subjects: int, scratch: Path) -> pd.DataFrame:
+    """The seconds and the extra peak memory of each call, on a fresh cohort and a fit with nothing cached."""
+    model = jv.examples.HRS_MODEL if case == "hrs_like" else jv.examples.PAPER_MODEL
+    visits, rows = getattr(jv.examples, case)(subjects, seed=subjects), {}
+    visits.to_csv(scratch / "visits.csv", index=False)
+
+    def measure(name: str, call: Callable[[], Any]) -> Any:
+        before, began = _peak_megabytes(reset=True), time.perf_counter()
+        result = call()
+        rows[name] = {"s": time.perf_counter() - began, "MB": _peak_megabytes() - before}
+        return result
+
+    measure("read", lambda: jv.read(scratch / "visits.csv"))
+    fit = measure("fit by HMC", lambda: model.fit(visits, seed=1, device="cpu", progress=False))
+    measure("fit by SVI", lambda: model.fit(visits, seed=1, device="cpu", progress=False, method="svi"))
+    calls: dict[str, Callable[[jv.Fit], Any]] = {
+        "describe": lambda _: model.describe(visits),
+        "two_stage": lambda _: model.two_stage(visits),
+        "check_priors": lambda _: model.check_priors(visits),
+        "subject_effects": jv.Fit.subject_effects,
+        "effects": jv.Fit.effects,
+        "predict": lambda each: each.predict(visits),
+        "check": jv.Fit.check,
+        "loo": jv.Fit.loo,
+        "simulate": lambda each: each.simulate(visits),
+        "report": lambda each: each.report(scratch / "report.html"),
+        "save and load": lambda each: each.save(scratch / "fit.jvt") or jv.load(scratch / "fit.jvt"),
+    }
+    for name, call in calls.items():
+        measure(name, partial(call, jv.Fit(fit.result, fit.cohort)))
+    return pd.DataFrame(rows).T
 
 
 def _run(name: str, *command: object, **environment: str) -> dict[str, float] | None:
@@ -105,6 +151,7 @@ def main() -> None:
     parser.add_argument(
         "--peer-python", type=Path, default=default_python if default_python.exists() else sys.executable
     )
+    parser.add_argument("--calls", action="store_true", help="time each call at several sizes instead")
     parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
@@ -113,6 +160,12 @@ def main() -> None:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     shared = Path(os.environ.get("JVTORCH_SHARED", ROOT.parent / "shared"))
     with tempfile.TemporaryDirectory() as scratch:
+        if arguments.calls:
+            warnings.simplefilter("ignore")
+            sizes = [(case, size) for case in arguments.cases for size in CALL_SIZES[case]]
+            time_calls("paper_simulation", 750, Path(scratch))  # so that imports and compiling are not timed
+            tables = {size: time_calls(*size, Path(scratch)) for size in sizes}
+            return print(pd.concat(tables, axis=1).round(2).to_string())
         for case in arguments.cases:
             path, source = shared / "cases" / f"{case}.csv", "the reference cohort"
             if not path.exists():

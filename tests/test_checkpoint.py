@@ -208,7 +208,7 @@ def test_a_loaded_fit_is_the_same_and_holds_no_subject(small, path, hurried):
 
 
 @pytest.mark.parametrize("version", range(1, checkpoint.FORMAT_VERSION + 1))
-def test_every_format_version_opens(version, path):
+def test_every_format_version_opens(version, path, hurried):
     folder = FORMATS / str(version)
     visits = pd.read_csv(folder / "visits.csv")
     fit = jv.load(folder / "fit.jvt", visits)
@@ -216,10 +216,9 @@ def test_every_format_version_opens(version, path):
     np.testing.assert_allclose(
         fit.predict(visits)["risk"], pd.read_csv(folder / "expected_risks.csv")["risk"], atol=1e-4
     )
-    for name, options in (("hmc.jvt", {"draws": 14}), ("svi.jvt", {"method": "svi", "draws": 100})):
-        path.write_bytes((folder / name).read_bytes())
-        with pytest.warns(jv.ConvergenceWarning) if name == "hmc.jvt" else np.errstate():
-            resumed = quick(fit.model, visits, checkpoint=path, **options)
-        if name == "hmc.jvt":
-            np.testing.assert_allclose(resumed.result.draws[:, :10], fit.result.draws, rtol=1e-9)
-        assert resumed.summary().index.equals(fit.summary().index)
+    resumed = {}
+    for method, draws in (("hmc", 14), ("svi", 100)):
+        path.write_bytes((folder / f"{method}.jvt").read_bytes())
+        resumed[method] = quick(fit.model, visits, checkpoint=path, method=method, draws=draws)
+    np.testing.assert_allclose(resumed["hmc"].result.draws[:, :10], fit.result.draws, rtol=1e-9)
+    assert ((resumed["svi"].summary()["mean"] - fit.summary()["mean"]).abs() < 1.5 * fit.summary()["sd"]).all()

@@ -202,3 +202,17 @@ def test_bad_options_are_refused(options, message, small):
 def test_a_gpu_agrees_with_the_cpu(options, paper):
     found, expected = (quick(PAPER, paper, device=device, **options).summary() for device in ("cuda", "cpu"))
     assert ((found["mean"] - expected["mean"]).abs() < 0.25 * expected["sd"]).all()
+
+
+def test_the_density_makes_no_tensor_off_its_device(small, monkeypatch):
+    """torch's meta device refuses to mix with the CPU, as a GPU does."""
+    monkeypatch.setitem(posterior.CHUNK_SUBJECTS, "meta", 40)
+    monkeypatch.setitem(posterior.CALL_NODES, "meta", 1000)
+    model = MODEL.replace(
+        correlate="all", outcome="w ~ b0 * rcs(sd) + age", priors={"covariance": "inverse_wishart(4, 1)"}
+    )
+    blueprint, _, start = posterior_of(model, small)
+    reduced, meta = blueprint.reduce(encode(model, small)[1]), torch.device("meta")
+    target = posterior.Posterior(reduced.structure, blueprint.prior(), reduced.subjects, meta)
+    value, gradient = target.value_and_gradient(start.expand(4, -1).to(meta))
+    assert (value.device, gradient.device, gradient.shape) == (meta, meta, (4, len(start)))

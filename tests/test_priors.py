@@ -96,7 +96,9 @@ def test_prior_draws_have_the_stated_margins(small):
     priors = COVARIANCES["lkj"][1] | {"outcome[variance]": "normal(1, 0.1)", "mean[t]": "student_t(4, -1, 2)"}
     lkj = prior_draws(MODEL.replace(correlate="all", priors=priors), small)
     wishart = prior_draws(MODEL.replace(priors=COVARIANCES["the paper's"][1]), small)
+    apart = prior_draws(MODEL.replace(correlate="none"), small)
     margins = [
+        (apart["random_sd[log_variance]"], stats.halfnorm()),
         (lkj["outcome[variance]"], stats.norm(1, 0.1)),
         (lkj["mean[t]"], stats.t(4, -1, 2)),
         (lkj["random_sd[b1]"], stats.truncnorm(-2, np.inf, 0.4, 0.2)),

@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -68,13 +68,14 @@ def read(path: str | os.PathLike[str], **options: Any) -> pd.DataFrame:
     except Exception as error:  # each library has errors of its own for a broken file
         reason = " ".join(str(error).split("Possible")[0].split("The search space")[0].split())
         raise InputError(f"Cannot read {file}: {reason}") from None
+    missing = [label(code) for code in options.get("missing", [])]
     if FORMATS[kind] is TEXT_OPTIONS or kind == ".xlsx":
         table = _with_header(table, file)
-    missing = [label(code) for code in options.get("missing", [])]
-    converted = [
-        _convert(column, missing, options.get("decimal", "."), kind in (".xlsx",) or FORMATS[kind] is TEXT_OPTIONS)
-        for _, column in table.items()
-    ]
+        converted = [_convert(column, missing, options.get("decimal", ".")) for _, column in table.items()]
+    else:
+        converted = [
+            column.mask(_Cells.of(column, missing).blank) if missing else column for _, column in table.items()
+        ]
     return pd.concat(converted, axis=1).dropna(how="all").reset_index(drop=True)
 
 
@@ -137,42 +138,48 @@ def _with_header(cells: pd.DataFrame, file: Path) -> pd.DataFrame:
     return cells.iloc[rows[0] + 1 :, used].set_axis(names, axis=1)
 
 
-def _convert(column: pd.Series, missing: list[str], decimal: str, is_text: bool) -> pd.Series:
+class _Cells(NamedTuple):
+    """A column as its distinct values."""
+
+    codes: np.ndarray  # (rows,): -1 where missing
+    text: pd.Series  # the values that are not missing, by code
+
+    @classmethod
+    def of(cls, column: pd.Series, missing: list[str], decimal: str = ".") -> "_Cells":
+        codes, values = pd.factorize(column)
+        text = pd.Series([label(value) for value in values.tolist()], dtype=object)
+        absent = text.isin([*MISSING_TEXT, *missing])
+        if (numeric_codes := pd.to_numeric(pd.Series(missing), errors="coerce").dropna()).size:
+            absent |= pd.to_numeric(text.str.replace(decimal, "."), errors="coerce").isin(numeric_codes)
+        return cls(np.where(np.append(absent, True)[codes], -1, codes), text[~absent])
+
+    @property
+    def blank(self) -> np.ndarray:
+        return self.codes < 0
+
+
+def _convert(column: pd.Series, missing: list[str], decimal: str) -> pd.Series:
     """Blank out missing values. Text becomes numbers where that loses nothing, so the id 007 stays text."""
-    if not is_text and not missing:
-        return column
-    codes, values = pd.factorize(column)
-    text = pd.Series([label(value) for value in values], dtype=object)
-    numbers = pd.to_numeric(text.str.replace(",", ".") if decimal == "," else text, errors="coerce")
-    absent = text.isin([*MISSING_TEXT, *missing]) | numbers.isin(
-        pd.to_numeric(pd.Series(missing), errors="coerce").dropna()
-    )
-    blank = np.append(absent, True)[codes]
-    if not is_text:
-        return column.mask(blank)
-    known = text[~absent]
-    if numbers[~absent].notna().all():
-        if (
-            decimal == ","
-            and (dotted := known[known.str.contains(".", regex=False)]).size
-            and all(isinstance(each, str) for each in values)
-        ):
+    cells = _Cells.of(column, missing, decimal)
+    values = cells.text.astype("str")
+    dotted = values.str.replace(decimal, ".")
+    try:
+        numbers = dotted.astype("float64[pyarrow]").astype(float)
+    except ValueError:
+        numbers = None
+    if numbers is not None:
+        # A workbook's true numbers have a point whatever its locale; only text can be ambiguous.
+        if decimal == "," and (ambiguous := values[values.str.contains(".", regex=False) & values.isin(column)]).size:
             raise InputError(
-                f"Column {column.name!r} has {dotted.iloc[0]!r}, but the decimal mark is a comma. "
+                f"Column {column.name!r} has {ambiguous.iloc[0]!r}, but the decimal mark is a comma. "
                 "Remove the thousands separators."
             )
-        known = text[~absent] = known.str.replace(",", ".")
-        whole = known.str.fullmatch(r"[-+]?\d+")
-        is_code = (whole & known.str.fullmatch(r"0\d+|.{16,}")).any()
-        exact = known.astype(float)
-        if not is_code and exact.nunique() == known.nunique():
-            converted = np.append(exact.reindex(text.index), np.nan)[codes]
-            return pd.Series(
-                converted.astype(int) if whole.all() and not blank.any() else converted, column.index, name=column.name
-            )
-    return pd.Series(
-        text.array.take(np.where(blank, -1, codes), allow_fill=True), column.index, name=column.name, dtype="str"
-    )
+        whole = dotted.str.fullmatch(r"[-+]?\d+")
+        if (whole & dotted.str.fullmatch(r"0\d+|.{16,}")).any() or numbers.nunique() < dotted.nunique():
+            values = dotted
+        else:
+            values = numbers.astype(int) if whole.all() and not cells.blank.any() else numbers
+    return values.reindex(cells.codes).set_axis(column.index).rename(column.name)
 
 
 def from_wide(

@@ -56,6 +56,16 @@ class Posterior:
         self._chunks = list(self._split(CHUNK_SUBJECTS[self.device.type], dtype))
         self._kernel: Function | None = None
 
+    @property
+    def rule(self) -> tuple[bool, int]:
+        """Whether the nodes are in float64, and their number."""
+        return LADDER[self.rung][2] == torch.float64, LADDER[self.rung][0]
+
+    def use_rule(self, double: bool, nodes: int) -> None:
+        """Climb to the first rung that is at least this fine."""
+        while self.rule < (double, nodes) and self.rung < len(LADDER) - 1:
+            self.use_rung(self.rung + 1)
+
     def _split(self, most: int, dtype: torch.dtype) -> Iterator[Subjects]:
         """Chunks that take every so-manyth subject, so that each is a fair sample of the cohort."""
         count = math.ceil(self.size / most)

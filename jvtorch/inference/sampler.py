@@ -33,7 +33,8 @@ class SamplerState:
     point: Point
     step_size: float = 0.7
     length: float = math.pi / 2
-    window: int = 0  # `len(WINDOWS)` is the final window, and beyond it draws are kept
+    phase: str = "adapting"  # then "final", which tunes only the step size, then "sampling"
+    window: int = 0
     warmup_iterations: int = 0
     gradients: int = 0  # per chain, retries aside
     goal: int = 0  # draws per chain at the next look at convergence
@@ -42,7 +43,7 @@ class SamplerState:
     @property
     def warming_up(self) -> bool:
         """Whether draws are still being discarded."""
-        return self.window <= len(WINDOWS)
+        return self.phase != "sampling"
 
     def kept(self) -> tuple[Tensor, dict[str, Tensor]]:
         """Positions (chains, draws, dimension) and the sampler's statistics (chains, draws)."""
@@ -122,7 +123,7 @@ def _draw(target: Target, state: SamplerState, generator: torch.Generator) -> No
 
 def _warm_up(target: Target, state: SamplerState, generator: torch.Generator) -> None:
     transition = _move(target, state, generator, 1)
-    is_final = state.window == len(WINDOWS)
+    is_final = state.phase == "final"
     age = len(state.records) + FINAL_WINDOW * is_final
     state.step_size = adapt_step(state.step_size, float(transition.acceptance.mean()), age)
     state.records.append(torch.cat([state.point.position, state.point.target_gradient], 1))
@@ -134,8 +135,10 @@ def _warm_up(target: Target, state: SamplerState, generator: torch.Generator) ->
     position, gradient = torch.stack(state.records)[len(state.records) // 5 :].chunk(2, 2)
     if is_final:
         target.refine(_some(position), margin=0.7)
-        state.window += 1
+        state.phase = "sampling"
     else:
         state.transport, state.length, settled = adapt_transport(state.transport, position, gradient, state.window > 0)
-        state.window = len(WINDOWS) if settled and state.window > 0 else state.window + 1
+        if (settled and state.window > 0) or state.window + 1 >= len(WINDOWS):
+            state.phase = "final"
+        state.window += 1
     state.records, state.point = [], Dynamics(target, state.transport).at_position(state.point.position)
