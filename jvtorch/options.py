@@ -33,7 +33,7 @@ class Options:
 
     def __post_init__(self) -> None:
         require_known("method", [self.method], ("hmc", "svi"))
-        limits = {"seed": (0, 2**63 - 1), "chains": (1, 4096), "draws": (8, 10**7), "max_draws": (8, 10**7)}
+        limits = {"seed": (0, 2**63 - 1), "chains": (1, 4096), "draws": (4, 10**7), "max_draws": (4, 10**7)}
         for name, (least, most) in limits.items():
             if (value := getattr(self, name)) is not None or name == "max_draws":
                 require_count(name, value, least, most)

@@ -106,6 +106,8 @@ def test_dates_as_time_in_prediction(small, hurried):
     assert found.index.tolist() == [(3, pd.Timestamp("2021-06-01")), (3, pd.Timestamp("2030-01-01"))]
     assert found["visits"].tolist() == [2, 4]
     assert "in days since 1970" in repr(fit)
+    with pytest.raises(jv.InputError, match="dates"):
+        quick(MODEL, dated).predict(small)
 
 
 def test_contrasts_equal_arithmetic_on_the_draws(small, hurried):

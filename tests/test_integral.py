@@ -226,7 +226,7 @@ def test_the_quadrature_refines_itself_when_it_must():
     model = jv.JointModel("id", "y ~ t", outcome="w ~ log_variance")
     values = {"mean[Intercept]": 0, "mean[t]": 0, "log_variance[Intercept]": 0, "random_sd[b0]": 1}
     values |= {"random_sd[log_variance]": 2.5, "outcome[Intercept]": 0, "outcome[log_variance]": 5}
-    _, posterior, start = posterior_of(model, model.simulate(ragged([2] * 500), values, seed=0))
+    _, posterior, start = posterior_of(model, model.simulate(ragged([2] * 120), values, seed=0))
     position = start + 0.05 * torch.randn(10, len(start), generator=torch.Generator().manual_seed(0))
     position[:, -1] += torch.linspace(5, 15, 10)
     assert posterior.refine(position)

@@ -31,16 +31,15 @@ def predict(result: Result, visits: pd.DataFrame, subjects: pd.DataFrame | None,
     """See `Fit.predict`."""
     encoding = result.blueprint.encoding
     visits = indexed_columns(visits, "visits", encoding.model.subject)
-    until = encoding.model.until
-    if (
-        isinstance(until, str)
-        and not columns.is_iso_date(until)
-        and not any(until in each for each in (visits, subjects) if each is not None)
-    ):
+    limit = encoding.model.until_column
+    if limit is not None and not any(limit in each for each in (visits, subjects) if each is not None):
         encoding = replace(encoding, model=replace(encoding.model, until=None))  # a new subject has no such limit yet
     tables = encoding.tables(visits, subjects, with_outcome=False)
     if len(tables.subjects) == 0:
         raise InputError("There is no subject to predict for.")
+    for name in set(tables.date_columns) ^ set(result.data.date_columns):
+        if any(table[name].notna().any() for table in (tables.visits, tables.subjects) if name in table):
+            raise InputError(f"Column {name!r} holds dates in the fitted data or in these, but not in both.")
     if times is None:
         if encoding.covariates is None:
             raise InputError("This model has no outcome to predict. Give `times` to forecast the marker.")
@@ -86,8 +85,8 @@ def _at_times(
             f"A forecast needs {', '.join(lacking)} at each time. Give `times` as a frame with those columns."
         )
     steady = [name for name in needed if name not in encoding.varying and name not in future]
-    limit = [model.until] if isinstance(model.until, str) and not columns.is_iso_date(model.until) else []
-    constant = list(dict.fromkeys([*(name for name in model.covariates if not PICK.fullmatch(name)), *steady, *limit]))
+    unpicked = [name for name in model.covariates if not PICK.fullmatch(name)]
+    constant = list(dict.fromkeys([*unpicked, *steady, *filter(None, [model.until_column])]))
     per_subject = tidy_tables(model, visits, subjects, constant, encoding.text_columns).subjects
     history = _History(encoding, visits, subjects, tables)
     parts = []
@@ -122,16 +121,15 @@ class _History:
         self.rows = self.rows.iloc[owner.argsort(kind="stable")]
         self.counts = np.bincount(owner, minlength=len(tables.subjects))
         # Tidy dates are numbers, so the limit must be one too.
-        is_date = model.until is not None and columns.holds_dates(pd.Series([model.until]))
-        self.model = replace(model, until=float(columns.tidy(pd.Series([model.until])).iloc[0])) if is_date else model
+        is_time = model.until is not None and model.until_column is None
+        self.model = replace(model, until=float(columns.tidy(pd.Series([model.until])).iloc[0])) if is_time else model
 
     def up_to(self, owner: np.ndarray, when: np.ndarray, per_subject: pd.DataFrame) -> Tables:
         """Tables with a subject for each (owner, when), numbered in that order."""
         counts, starts = self.counts[owner], (self.counts.cumsum() - self.counts)[owner]
         number = np.repeat(np.arange(len(owner)), counts)
-        rows = self.rows.iloc[(starts - counts.cumsum() + counts)[number] + np.arange(len(number))].reset_index(
-            drop=True
-        )
+        places = (starts - counts.cumsum() + counts)[number] + np.arange(len(number))
+        rows = self.rows.iloc[places].reset_index(drop=True)
         rows = rows.assign(**{self.model.subject: number})[rows[self.encoding.time].to_numpy() <= when[number]]
         subjects = per_subject.iloc[owner].reset_index(drop=True).assign(**{self.model.subject: np.arange(len(owner))})
         return tidy_tables(self.model, rows, subjects, self.model.covariates)

@@ -142,10 +142,11 @@ def event_level(outcome: pd.Series, reference: object | None) -> tuple[str, str]
         raise InputError(f"The outcome {name!r} {held} that can be used; it needs two classes.")
     if len(levels) > 2:
         shown = ", ".join(map(repr, levels[:6])) + ", ..." * (len(levels) > 6)
-        last = repr(levels[-1]) if is_text(outcome) else levels[-1]
+        labels = as_labels(outcome)
+        rarest = example(labels, labels == labels.value_counts().index[-1])
         raise InputError(
-            f"The outcome {name!r} has {len(levels)} values ({shown}), but a binary outcome has two. "
-            f"Recode it, or write a condition such as I({name} == {last})."
+            f"The outcome {name!r} has {len(levels)} values ({shown}), the rarest {rarest}, but a binary outcome has "
+            f"two. Recode it, or write a condition such as I({name} == ...)."
         )
     if reference is not None:
         if label(reference) not in levels:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,6 +84,7 @@ def _read_text(file: Path, options: Mapping[str, Any]) -> pd.DataFrame:
     import duckdb
 
     text = file.read_text(options.get("encoding", "utf-8")).removeprefix("\ufeff")
+    text = re.sub(r"\n +(?=\n|\Z)", "\n", text)  # a line of spaces is a blank line
     # All cells come as text and no line is skipped or taken as a comment, so the sniffer decides only the dialect.
     settings = {
         "header": False,
@@ -162,7 +164,7 @@ def _convert(column: pd.Series, missing: list[str], decimal: str) -> pd.Series:
     """Blank out missing values. Text becomes numbers where that loses nothing, so the id 007 stays text."""
     cells = _Cells.of(column, missing, decimal)
     values = cells.text.astype("str")
-    dotted = values.str.replace(decimal, ".")
+    dotted = values.str.replace(decimal, ".").str.replace("−", "-")
     try:
         numbers = dotted.astype("float64[pyarrow]").astype(float)
     except ValueError:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
+from jvtorch.data.columns import is_iso_date
 from jvtorch.data.syntax import Factor, Term, parse_equation, parse_terms, variables
 from jvtorch.density.families import FAMILIES
 from jvtorch.errors import InputError, require_known
@@ -100,6 +101,11 @@ class Specification:
     def outcome_terms(self) -> list[Term]:
         """The terms of the outcome's linear predictor."""
         return self._outcome[1]
+
+    @property
+    def until_column(self) -> str | None:
+        """`until`, if it names a column and is not itself a time."""
+        return self.until if isinstance(self.until, str) and not is_iso_date(self.until) else None
 
     @property
     def visit_variables(self) -> list[str]:

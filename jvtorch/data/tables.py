@@ -15,6 +15,8 @@ from jvtorch.data.specification import PICK, Specification, is_latent, source_co
 from jvtorch.data.syntax import variables
 from jvtorch.errors import InputError, unknown
 
+TOTALS = r"\s*(grand |sub)?(totals?|sum|mean|average):?\s*"
+
 
 @dataclass(frozen=True)
 class Tables:
@@ -117,9 +119,9 @@ def visit_columns(
 def _timing_faults(model: Specification, frames: "_Frames", table: pd.DataFrame) -> dict[str, np.ndarray]:
     if model.until is None:
         return {}
-    if isinstance(model.until, str) and (frames.has(model.until) or not columns.is_iso_date(model.until)):
-        limit = columns.require_numbers(frames.by_subject(model.until)).to_numpy()[frames.owner]
-        limit_is_date = frames.holds_dates(model.until)
+    if model.until_column is not None:
+        limit = columns.require_numbers(frames.by_subject(model.until_column)).to_numpy()[frames.owner]
+        limit_is_date = frames.holds_dates(model.until_column)
     else:
         limit = np.full(len(table), columns.tidy(pd.Series([model.until])).iloc[0])
         limit_is_date = isinstance(model.until, str | datetime.date)
@@ -139,6 +141,13 @@ class _Frames:
             self.given.append(indexed_columns(subjects, "subjects", subject))
         self.ids, codes = _match_ids([frame[subject] for frame in self.given])
         self.without_id = int((codes[0] < 0).sum())
+        if (
+            not types.is_numeric_dtype(self.ids)
+            and (totals := self.ids[self.ids.astype(str).str.fullmatch(TOTALS, case=False)]).size
+        ):
+            raise InputError(
+                f"A row has {subject} = {totals[0]!r}, which looks like a table's summary line. Remove it."
+            )
         self.row_owner = codes[0]
         self.kept = [code >= 0 for code in codes]
         self.codes = [code[code >= 0] for code in codes]

@@ -122,8 +122,8 @@ def _floor(leftover: Tensor, freedom: Tensor, rounding: float, exact_floor: floa
     A sum of squares of zero would make the posterior of the variances' spread improper.
     """
     design, marker = leftover[..., :-1], leftover[..., -1:]
-    pooled = torch.linalg.lstsq(design.flatten(0, 1), marker.flatten(0, 1)).solution if design.shape[2] else None
-    squares = (marker if pooled is None else marker - design @ pooled).square().sum((1, 2))
+    pooled = torch.linalg.pinv(design.flatten(0, 1)) @ marker.flatten(0, 1)
+    squares = (marker - design @ pooled).square().sum((1, 2))
     # A subject is fitted exactly if some fixed coefficients leave it no residual, with freedom to spare.
     rotation, singular, _ = torch.linalg.svd(design, full_matrices=False)
     spans = singular > RANK_TOLERANCE

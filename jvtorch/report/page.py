@@ -15,6 +15,7 @@ from jvtorch.analysis.contrasts import Contrasts
 from jvtorch.analysis.description import describe, waves
 from jvtorch.report import plots
 from jvtorch.report.data_plots import draw_missingness, draw_spaghetti
+from jvtorch.report.style import Names
 
 if TYPE_CHECKING:
     from jvtorch.fit import Fit
@@ -64,8 +65,8 @@ def render(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> s
     """The page."""
     result, encoding = fit.result, fit.result.blueprint.encoding
     model = encoding.model
-    outcome = f" and {model.outcome_response.text}" if model.outcome_response else ""
-    title = escape(f"The variability of {model.marker_response.text}{outcome}")
+    names = Names(encoding, labels)
+    title = escape(f"The variability of {names.marker}" + f", and {names.outcome}" * bool(names.outcome))
     parts = [
         f"<h1>{title}</h1>",
         _text(printing.verdict(result), "good" if fit.converged else "bad"),
