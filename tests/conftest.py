@@ -3,12 +3,14 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 import jvtorch as jv
 from jvtorch.inference import sampler, svi
 
 ROOT = Path(__file__).resolve().parent.parent
 os.environ.setdefault("JVTORCH_CACHE", str(ROOT / ".pytest_cache" / "kernels"))
+torch.set_num_threads(1)  # the tests run in parallel processes
 
 
 @pytest.fixture(scope="session")

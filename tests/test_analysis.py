@@ -214,9 +214,16 @@ def test_prior_checks_catch_a_prior_in_the_wrong_units(small):
 
 def test_loo_equals_refitting_without_the_subject(paper):
     few = paper[paper["id"] < 40]
-    pointwise = quick(PAPER, few, compile=True, draws=500).loo(pointwise=True)
+    priors = {
+        "mean": "normal(0, 5)",
+        "log_variance": "normal(0, 2)",
+        "random_sd": "half_normal(1)",
+        "outcome": "normal(0, 2)",
+    }
+    model = PAPER.replace(priors=priors)  # the defaults would themselves move with the subject left out
+    pointwise = quick(model, few, compile=True, draws=500).loo(pointwise=True)
     subject = pointwise["p_loo"].where(pointwise["pareto_k"] < 0.5).idxmax()
-    rest = quick(PAPER, few[few["id"] != subject], compile=True, draws=500)
+    rest = quick(model, few[few["id"] != subject], compile=True, draws=500)
     b0, b1, variance, risk = prior_sample(rest, 2_000_000)
     own = few[few["id"] == subject]
     marker = np.prod([stats.norm.pdf(y, b0 + b1 * t, variance**0.5) for t, y in own[["t", "y"]].to_numpy()], axis=0)

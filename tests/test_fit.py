@@ -57,6 +57,7 @@ def test_one_seed_gives_one_result_whatever_the_row_order_and_leaves_no_trace(me
     first = quick(MODEL, small, method=method, seed=None)
     pyro.param("mine", torch.ones(1))
     torch.set_default_dtype(torch.float64)
+    torch.set_num_threads(2)
     before = (torch.get_rng_state(), np.random.get_state()[1], random.getstate(), torch.get_num_threads())
     try:
         with torch.no_grad():
@@ -73,6 +74,7 @@ def test_one_seed_gives_one_result_whatever_the_row_order_and_leaves_no_trace(me
     assert before[0].equal(torch.get_rng_state())
     assert (before[1] == np.random.get_state()[1]).all()
     assert before[2:] == (random.getstate(), torch.get_num_threads())
+    torch.set_num_threads(1)
     assert not first.draws.equals(quick(MODEL, small, method=method, seed=first.seed + 1).draws)
 
 
