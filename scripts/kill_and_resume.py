@@ -22,7 +22,7 @@ outcome = "w ~ b0 + b1 + variance"
 correlate = "coefficients"
 [fit]
 seed = 1
-draws = 1500
+draws = 1000
 checkpoint_every = 0  # so that many kills land inside a write
 """
 
@@ -37,24 +37,25 @@ def main() -> int:
         visits = jv.examples.paper_simulation()
         visits.to_csv(folder / "visits.csv", index=False)
         (folder / "config.toml").write_text(CONFIG)
-        expected = jv.examples.PAPER_MODEL.fit(visits, seed=1, draws=1500, progress=False).draws
+        expected = jv.examples.PAPER_MODEL.fit(visits, seed=1, draws=1000, progress=False).draws
         command = [sys.executable, "-m", "jvtorch", "fit", "config.toml", "--out", ".", "--quiet"]
-        path = folder / "checkpoint.jvt"
+        path, reached = folder / "checkpoint.jvt", set()
         for kill in range(kills):
             began = time.time()
             with subprocess.Popen(command, cwd=folder) as process:
                 while process.poll() is None and not (path.exists() and path.stat().st_mtime > began):
                     time.sleep(0.01)
-                time.sleep(moments.uniform(0, 0.8))
+                time.sleep(moments.uniform(0, 0.5))
                 if process.poll() is not None:
                     sys.exit("The run ended before it was killed.")
                 process.kill()
             state, torn = checkpoint.read(path).state, any(folder.glob(".*.partial"))
             where = f"warm-up {state.warmup_iterations}" if state.warming_up else f"draw {len(state.records)}"
+            reached.add(where)
             print(f"kill {kill + 1}: at {where}{', inside a write' * torn}", flush=True)
         subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         same = jv.load(folder / "fit.jvt").draws.equals(expected)
-    print("The draws are the same." if same else "THE DRAWS DIFFER.")
+    print(f"Killed at {len(reached)} different steps. The draws are the same." if same else "THE DRAWS DIFFER.")
     return int(not same)
 
 

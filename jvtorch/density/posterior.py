@@ -121,7 +121,7 @@ class Posterior:
             position = position.detach().requires_grad_()
             population, log_jacobian = self.structure.parametrisation.constrain(position)
             value = self.prior.log_density(population) + log_jacobian + self.log_likelihood(population, batch)
-            (gradient,) = torch.autograd.grad(value, position, torch.ones_like(value))
+            (gradient,) = torch.autograd.grad(value.sum(), position)
         finite = (value.detach() + gradient.sum(1)).isfinite()
         return value.detach().where(finite, -math.inf), gradient.where(finite[:, None], 0)
 
