@@ -7,6 +7,9 @@ import pytest
 import jvtorch as jv
 from jvtorch.cli import main
 
+CASES = ["paper_simulation", "paquid_dementia"]
+CASES += [pytest.param(case, marks=pytest.mark.slow) for case in ("hrs_like", "hrs_like_vague")]
+
 
 def run(shared, case, folder, *options):
     status = main(
@@ -23,7 +26,7 @@ def _no_report(monkeypatch):
     monkeypatch.setattr(jv.Fit, "report", lambda *arguments, **options: None)
 
 
-@pytest.mark.parametrize("case", ["paper_simulation", "paquid_dementia", "hrs_like", "hrs_like_vague"])
+@pytest.mark.parametrize("case", CASES)
 def test_hmc_matches(case, shared, tmp_path, capsys):
     status, found, expected = run(shared, case, tmp_path)
     allowed = np.maximum(4 * np.hypot(found["mcse_mean"], expected["mcse_mean"]), 0.1 * expected["sd"])
@@ -38,7 +41,7 @@ def test_hmc_matches(case, shared, tmp_path, capsys):
         assert led == []
 
 
-@pytest.mark.parametrize("case", ["paper_simulation", "paquid_dementia", "hrs_like", "hrs_like_vague"])
+@pytest.mark.parametrize("case", CASES)
 def test_svi_is_close(case, shared, tmp_path):
     status, found, expected = run(shared, case, tmp_path, "--method", "svi")
     assert status == 0
