@@ -7,7 +7,7 @@ from jvtorch.errors import ConvergenceWarning, InputError, PriorWarning, Stopped
 
 if TYPE_CHECKING:
     from jvtorch import examples
-    from jvtorch.analysis.validation import accuracy
+    from jvtorch.analysis.accuracy import accuracy
     from jvtorch.data.files import from_wide, read
     from jvtorch.fit import Fit, compare, load
     from jvtorch.model import JointModel
@@ -34,7 +34,7 @@ __all__ = [
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
-    "accuracy": "analysis.validation",
+    "accuracy": "analysis.accuracy",
     "compare": "fit",
     "study": "studies",
     "JointModel": "model",

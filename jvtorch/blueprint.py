@@ -8,16 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jvtorch.covariance_design import grid_slots, visit_gaps
 from jvtorch.data.cohort import Cohort, Encoding
-from jvtorch.data.latent import build_predictor
-from jvtorch.density.integral import Structure
+from jvtorch.data.columns import label
+from jvtorch.data.latent import build_predictor, latent_values
 from jvtorch.density.parameters import Parametrisation, Population
 from jvtorch.density.predictor import Predictor
 from jvtorch.density.prior import Prior
 from jvtorch.density.prior_choices import build_prior, covariance_choices, parse_priors
 from jvtorch.density.prior_draws import draw_prior
 from jvtorch.density.pyro_models import PaddedCohort
-from jvtorch.density.reduction import Subjects, pad, reduce_visits
+from jvtorch.density.reduction import reduce_visits
+from jvtorch.density.series import Rows, Subjects, pad
+from jvtorch.density.structure import Structure
 
 
 class Reduced(NamedTuple):
@@ -42,23 +45,35 @@ class Blueprint:
     exact_floor: float | None  # the mean square granted to a subject whose marker is fitted exactly, in working units
     covariate_scaling: Tensor  # (2, observed columns): their means and SDs
     knots: dict[str, list[float]]
+    weakly_identified: bool = False  # whether only the spread of the subjects' variances tells b from the residuals
+
+    @property
+    def coefficient_names(self) -> list[str]:
+        """b0, b1, ... Without a random intercept there is no b0."""
+        random = self.encoding.random
+        return [f"b{index + (() not in random.terms)}" for index in range(len(random.names))]
 
     @property
     def effect_names(self) -> list[str]:
-        """b0, b1, ... and log_variance. Without a random intercept there is no b0."""
-        random = self.encoding.random
-        first = 1 if random.terms[0] else 0
-        return [*(f"b{first + index}" for index in range(len(random.names))), "log_variance"]
+        """The subject effects that vary."""
+        return self.coefficient_names + ["log_variance"] * self.maps.random_variance
 
     @property
     def coefficient_weights(self) -> dict[str, Tensor]:
         """b0, b1, ... and level, each as weights (q,) on b."""
-        units = torch.eye(len(self.average_random), dtype=torch.float64)
-        return dict(zip(self.effect_names[:-1], units, strict=True)) | {"level": self.average_random}
+        weights = dict(zip(self.coefficient_names, torch.eye(len(self.average_random)).double(), strict=True))
+        return weights and weights | {"level": self.average_random}
+
+    def named_effects(self, effects: Tensor) -> dict[str, Tensor]:
+        """The value of every latent name that varies by subject, from (b, u) on the last axis."""
+        values = latent_values(effects, self.coefficient_weights)
+        return {
+            name: each for name, each in values.items() if self.maps.random_variance or name in self.coefficient_weights
+        }
 
     def without_outcome(self) -> "Blueprint":
         """A draft's marker model alone."""
-        return replace(self, encoding=replace(self.encoding, covariates=None))
+        return replace(self, encoding=replace(self.encoding, covariates=None, outcome=None))
 
     def outcome_terms(self) -> tuple[Predictor | None, list[str]]:
         """The outcome's predictor and the names of its columns."""
@@ -67,18 +82,31 @@ class Blueprint:
             return None, []
         centre, spread = self.covariate_scaling
         mixing = torch.cat([centre[:, None], spread.diag()[:, spread > 0]], 1)
-        return build_predictor(model.family, model.outcome_terms, design, mixing, self.coefficient_weights, self.knots)
+        return build_predictor(model.outcome_terms, design, mixing, self.coefficient_weights, self.knots)
+
+    @property
+    def outcome_names(self) -> list[str]:
+        """The outcome's coefficients, less a hidden intercept."""
+        family = self.maps.family
+        groups = (
+            [f"outcome[{level}]" for level in self.encoding.outcome_levels[1:]]
+            if family.predictors > 1
+            else ["outcome"]
+        )
+        return [f"{group}[{name}]" for group in groups for name in self.outcome_terms()[1][family.hides_intercept :]]
 
     @property
     def names(self) -> list[str]:
         """The parameters, in the order of `Parametrisation.report`."""
-        effects = self.effect_names
+        effects, residuals = self.effect_names, self.maps.residuals
         return [
             *(f"mean[{name}]" for name in self.encoding.fixed.names),
-            "log_variance[Intercept]",
+            *(f"log_variance[{name}]" for name in self.encoding.variance.names),
             *(f"random_sd[{name}]" for name in effects),
             *(f"random_corr[{first},{second}]" for first, second in combinations(effects[: self.maps.correlated], 2)),
-            *(f"outcome[{name}]" for name in self.outcome_terms()[1]),
+            *residuals.names([label(float(f"{time:.12g}")) for time in residuals.grid]),
+            *self.outcome_names,
+            *self.maps.family.own_names(self.encoding.outcome_levels),
         ]
 
     def prior(self) -> Prior:
@@ -92,8 +120,11 @@ class Blueprint:
 
     def neutral_position(self) -> Tensor:
         """Where to start a search: the least-squares mean, middling spreads, and no effects on the outcome."""
-        blocks = zip(self.maps.sizes, (0.0, -1.0, -0.7, 0.0, 0.0), strict=True)
-        return torch.cat([self.flat_mean.new_full([size], value) for size, value in blocks])
+        sizes = self.maps.sizes
+        position = self.flat_mean.new_zeros(sum(sizes))
+        _, log_variance, log_sd, *_ = position.split(list(sizes))
+        log_variance[0], log_sd[:] = -1.0, -0.7
+        return position
 
     def standard_covariates(self, covariates: Tensor) -> Tensor:
         """`Cohort.covariates` as ones and the standardised columns that vary, (subjects, k); zero where unknown."""
@@ -101,40 +132,65 @@ class Blueprint:
         standard = ((covariates - centre) / spread)[:, spread > 0].nan_to_num(0)
         return torch.cat([standard.new_ones(len(standard), 1), standard], 1)
 
+    def _working(self, random: Tensor, fixed: Tensor, marker: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        maps, unit = self.maps, (self.maps.log_variance_origin / 2).exp()
+        designs = random @ maps.effect_basis[:-1, :-1] / unit, fixed @ maps.mean_basis / unit
+        return *designs, (marker - fixed @ maps.mean_origin) / unit
+
     def reduce(self, cohort: Cohort) -> Reduced:
         """Any cohort in this blueprint's working units."""
-        maps, unit = self.maps, float((self.maps.log_variance_origin / 2).exp())
-        reduction = reduce_visits(
-            cohort.random @ maps.effect_basis[:-1, :-1] / unit,
-            cohort.fixed @ maps.mean_basis / unit,
-            (cohort.marker - cohort.fixed @ maps.mean_origin) / unit,
-            cohort.counts,
-            self.rounding / unit,
-            self.exact_floor,
-        )
+        maps, step = self.maps, self.rounding / float((self.maps.log_variance_origin / 2).exp())
+        random, fixed, marker = self._working(cohort.random, cohort.fixed, cohort.marker)
+        reduction = reduce_visits(random, fixed, marker, cohort.counts, step, self.exact_floor)
         structure, subjects = Structure(maps, reduction.within_basis, None), reduction.subjects
         if self.heavily_tied:
-            subjects = subjects._replace(
-                floor=subjects.floor.clamp(min=(self.rounding / unit) ** 2 / 12) * (cohort.counts > 0)
-            )
-        return self.with_outcome(Reduced(structure, subjects, reduction.floored, reduction.exact_floor), cohort)
+            subjects = subjects._replace(floor=subjects.floor.clamp(min=step**2 / 12) * (cohort.counts > 0))
+        if not maps.random_variance:  # one subject cannot pull a shared variance to zero
+            subjects = subjects._replace(floor=0 * subjects.floor)
+        if maps.residuals.size or len(maps.variance_basis) > 1:
+            structure = structure._replace(within_basis=None)
+            subjects = subjects._replace(series=self._rows(cohort, random, torch.cat([fixed, marker[:, None]], 1)))
+        floored = reduction.floored * maps.random_variance
+        return self.with_outcome(Reduced(structure, subjects, floored, reduction.exact_floor), cohort)
+
+    def _rows(self, cohort: Cohort, random: Tensor, fixed: Tensor) -> Rows:
+        residuals, time = self.maps.residuals, str(self.encoding.model.time)
+        variance = (cohort.variance @ self.maps.variance_basis)[:, 1:] if cohort.variance.shape[1] > 1 else None
+        gaps = visit_gaps(cohort, time) / residuals.gap if residuals.size else None
+        slots = grid_slots(residuals, cohort.tables.visits[time]) if residuals.grid else None
+        starts = cohort.counts.cumsum(0) - cohort.counts
+        return Rows(random, fixed, variance, gaps if slots is None else None, slots, starts, cohort.counts)
 
     def with_outcome(self, reduced: Reduced, cohort: Cohort) -> Reduced:
         """Add the cohort's outcomes and covariates to its reduced visits."""
+        predictor = self.outcome_terms()[0]
+        if predictor is None:
+            return reduced
         subjects = reduced.subjects._replace(
-            outcome=cohort.outcome.nan_to_num(0),
+            outcome=self.maps.family.observe(*harmless_outcomes(cohort)),
             has_outcome=cohort.outcome.isfinite().double(),
             covariates=self.standard_covariates(cohort.covariates).T.contiguous(),
         )
-        structure = Structure(self.maps, reduced.structure.within_basis, self.outcome_terms()[0])
+        structure = Structure(self.maps, reduced.structure.within_basis, predictor)
         return reduced._replace(structure=structure, subjects=subjects)
 
     def padded(self, cohort: Cohort, subjects: Tensor) -> PaddedCohort:
         """Some of a cohort's subjects, as the full Pyro model takes them."""
-        starts = cohort.counts.cumsum(0) - cohort.counts
-        (fixed, mask), (random, _), (marker, _) = (
+        starts, time = cohort.counts.cumsum(0) - cohort.counts, 0 * cohort.marker
+        if self.maps.residuals.size:
+            time = torch.tensor(cohort.tables.visits[self.encoding.model.time].to_numpy())
+        (fixed, mask), (random, _), (variance, _), (time, _), (marker, _) = (
             pad(rows, starts[subjects], cohort.counts[subjects])
-            for rows in (cohort.fixed, cohort.random, cohort.marker)
+            for rows in (cohort.fixed, cohort.random, cohort.variance, time, cohort.marker)
         )
-        outcome, covariates = cohort.outcome[subjects], self.standard_covariates(cohort.covariates[subjects])
-        return PaddedCohort(mask, fixed, random, covariates, outcome.isfinite(), marker, outcome.nan_to_num(0))
+        outcome, exposure = (each[subjects] for each in harmless_outcomes(cohort))
+        covariates, known = self.standard_covariates(cohort.covariates[subjects]), cohort.outcome[subjects].isfinite()
+        return PaddedCohort(mask, fixed, random, variance, time, covariates, exposure, known, marker, outcome)
+
+
+def harmless_outcomes(cohort: Cohort) -> tuple[Tensor, Tensor]:
+    """The outcomes and exposures, with values that every family can take where they are unknown."""
+    stand_in = torch.arange(cohort.exposure.shape[1], dtype=torch.float64)
+    return cohort.outcome.nan_to_num(0), cohort.exposure.where(
+        cohort.exposure.isfinite().all(1, keepdim=True), stand_in
+    )

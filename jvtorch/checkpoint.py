@@ -18,20 +18,27 @@ import jvtorch
 from jvtorch.blueprint import Blueprint
 from jvtorch.data.cohort import Encoding
 from jvtorch.data.design import Design
+from jvtorch.data.outcomes import OutcomeCoding
 from jvtorch.data.specification import Specification
+from jvtorch.density.families import FAMILIES, Family
 from jvtorch.density.parameters import Parametrisation, Recentring
+from jvtorch.density.posterior import Quadrature
+from jvtorch.density.residuals import Residuals
 from jvtorch.errors import InputError
 from jvtorch.inference.hmc import Point
+from jvtorch.inference.maximum import MaximumState
 from jvtorch.inference.sampler import SamplerState
 from jvtorch.inference.svi import VariationalState
 from jvtorch.inference.target import Gaussian
 from jvtorch.inference.transport import Bend, Transport
 from jvtorch.result import DataUsed, Result, RunRecord
 from jvtorch.storage import replacing
+from jvtorch.wald import Maximum
 
 FORMAT_VERSION = 1
 MANIFEST = "jvtorch.json"
 MAX_UNPACKED_BYTES = 8 * 2**30
+State = SamplerState | VariationalState | MaximumState
 
 
 @dataclass(frozen=True)
@@ -44,12 +51,11 @@ class Checkpoint:
     seed: int
     device: str  # the kind of device that `generator` belongs to
     generator: Tensor
-    compiled: bool
-    double: bool  # whether the nodes are in float64
-    nodes: int
+    compile_from: float  # see `Posterior`
+    rule: Quadrature
     quadrature_error: float
     modes: int
-    state: SamplerState | VariationalState
+    state: State
 
 
 # Loading builds these and nothing else. Their names and fields are the format: changing one takes a new version.
@@ -57,7 +63,8 @@ RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
         *(Result, DataUsed, RunRecord, Blueprint, Parametrisation, Recentring, Encoding, Specification, Design),
-        *(Checkpoint, SamplerState, VariationalState, Transport, Bend, Gaussian, Point),
+        *(Maximum, Quadrature, OutcomeCoding, Residuals, Family, *FAMILIES.values()),
+        *(Checkpoint, SamplerState, VariationalState, MaximumState, Transport, Bend, Gaussian, Point),
     )
 }
 
@@ -137,10 +144,11 @@ def _decode(value: Any, archive: zipfile.ZipFile, device: torch.device, state_de
     ((kind, body),) = value.items()
     if kind in ("tensor", "array"):
         array = np.load(io.BytesIO(archive.read(f"{body}.npy")), allow_pickle=False)
-        return torch.from_numpy(array).to(device) if kind == "tensor" else array
+        # A copy is aligned as the original was, which decides how BLAS rounds.
+        return torch.from_numpy(array).to(device, copy=True) if kind == "tensor" else array
     if kind in ("dict", "tuple"):
         return {"dict": dict, "tuple": tuple}[kind](_decode(body, archive, device, state_device))
-    if kind in ("SamplerState", "VariationalState"):
+    if kind in ("SamplerState", "VariationalState", "MaximumState"):
         device = state_device or device
     parts = {name: _decode(part, archive, device, state_device) for name, part in body.items()}
     if kind == "Design":

@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("config", type=Path, help="a TOML file with [data], [model] and [fit]")
     fit.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
     fit.add_argument("--data", type=Path, metavar="FILE", help="the visits, in place of the config's path")
-    fit.add_argument("--method", help="hmc (the default) or svi")
+    fit.add_argument("--method", help="hmc (the default), svi or ml")
     fit.add_argument("--seed", type=int)
     fit.add_argument("--device", help="auto (the default), cpu or cuda")
     fit.add_argument("--draws", type=int, help="draws per chain; more than before extends a finished run")
@@ -71,9 +71,8 @@ def _fit(arguments: argparse.Namespace) -> int:
     options = config["fit"] | {name: value for name, value in given.items() if value is not None}
     options["progress"] = not arguments.quiet and options.get("progress", True)
     # A quick look and the final answer may share a folder.
-    options["checkpoint"] = arguments.out / (
-        "checkpoint-svi.jvt" if options.get("method") == "svi" else "checkpoint.jvt"
-    )
+    method = options.get("method", "hmc")
+    options["checkpoint"] = arguments.out / f"checkpoint{f'-{method}' * (method != 'hmc')}.jvt"
     from jvtorch.options import Options
 
     Options.from_mapping(options)

@@ -13,7 +13,7 @@ class ConvergenceWarning(UserWarning):
 
 
 class PriorWarning(UserWarning):
-    """The prior, more than the data, decides an outcome coefficient."""
+    """The data say too little of some parameters: the prior decides them, or their estimates lie on a boundary."""
 
 
 class Stopped(Exception):  # noqa: N818

@@ -1,11 +1,14 @@
 """Simulated cohorts with known truth, after Elliott, Sammel & Faul (2012)."""
 
 import math
-from typing import Any
+import re
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from jvtorch.errors import require_known
 from jvtorch.model import JointModel
 from jvtorch.options import require_count
 
@@ -106,3 +109,99 @@ def hrs_like(subjects: int = 2352, seed: int = 0) -> pd.DataFrame:
     design.insert(2, "age", (design.pop("entry") + years[wave] - 1993).round(2))
     design.insert(3, "t", ((design["age"] - 81.0496) / 5.8487).round(4))
     return HRS_MODEL.simulate(design, HRS_VALUES, seed=seed).round({"y": 4})
+
+
+class Case(NamedTuple):
+    """A model, and the true values of its parameters."""
+
+    model: JointModel
+    values: dict[str, float]
+
+
+def _case(coefficients: dict[str, float], own: dict[str, float], without: str = "^$", **arguments: Any) -> Case:
+    """A variation on one marker model. Parameters whose names match `without` are absent."""
+    values = {"mean[Intercept]": 4.0, "mean[t]": -0.1, "log_variance[Intercept]": -0.7, "random_sd[b0]": 0.9}
+    values |= {"random_sd[b1]": 0.3, "random_sd[log_variance]": 0.6, "random_corr[b0,b1]": 0.2}
+    values |= {"random_corr[b0,log_variance]": 0.3, "random_corr[b1,log_variance]": 0.0}
+    values = {name: value for name, value in values.items() if not re.search(without, name)}
+    settings = {"random": "t", "time": "t", "outcome": "w ~ b0 + log_variance + z"} | arguments
+    return Case(
+        JointModel("id", "y ~ t", **settings),
+        values | {f"outcome[{name}]": value for name, value in coefficients.items()} | own,
+    )
+
+
+_SLOPES = {"b0": 0.5, "log_variance": 0.6, "z": -0.3}
+_PLAIN = {"Intercept": -2.0} | _SLOPES
+_COUNTS = "w ~ b0 + log_variance + z + offset(log(years))"
+_CLASSES = ["none", "mild", "severe"]
+_BY_CLASS = {"mild": (-2.0, 0.5, 0.0, 0.3), "severe": (-1.0, 0.3, 0.9, -0.4)}
+_WEIBULL = {"baseline[Intercept]": -4.7, "baseline[shape]": 1.5}
+CASES = {
+    "binary": _case(_PLAIN, {}),
+    "probit": _case(_PLAIN, {}, family="probit"),
+    "ordinal": _case(
+        _SLOPES, {"cutpoint[none|mild]": 1.0, "cutpoint[mild|severe]": 2.5}, family="ordinal", levels=_CLASSES
+    ),
+    "nominal": _case(
+        {
+            f"{level}][{name}": value
+            for level, row in _BY_CLASS.items()
+            for name, value in zip(_PLAIN, row, strict=True)
+        },
+        {},
+        family="nominal",
+        levels=_CLASSES,
+    ),
+    "gaussian": _case(_PLAIN, {"outcome_sd": 1.0}, family="gaussian"),
+    "poisson": _case(_PLAIN, {}, family="poisson", outcome=_COUNTS),
+    "negative_binomial": _case(_PLAIN, {"outcome_dispersion": 0.6}, family="negative_binomial", outcome=_COUNTS),
+    "survival": _case(_SLOPES, _WEIBULL, outcome="Surv(end, w) ~ b0 + log_variance + z"),
+    "delayed_entry": _case(
+        _SLOPES, _WEIBULL, outcome="Surv(entry, end, w) ~ b0 + log_variance + z", baseline="weibull", time=None
+    ),
+    "curved": _case(
+        {"Intercept": 3.0, "b0": -2.4, "b1": 3.0, "I(b0 ** 2)": 0.4, "log_variance": 0.6, "b0:b1": -0.5},
+        {},
+        outcome="w ~ b0 * b1 + I(b0 ** 2) + log_variance",
+    ),
+    "variance": _case(_PLAIN, {"log_variance[t]": 0.1, "log_variance[z]": -0.3}, variance="t + z"),
+    "ar1": _case(_PLAIN, {"residual_corr": 0.4}, "b1", random="1", residual="ar1"),
+    "unstructured": _case(
+        {"Intercept": 0.0, "log_variance": 0.8, "z": -0.3},
+        {
+            f"residual_corr[{first},{second}]": 0.3 + 0.5 ** (second - first + 1)
+            for first, second in combinations(range(6), 2)
+        },
+        "b[01]",
+        random="0",
+        residual="unstructured",
+        outcome="w ~ log_variance + z",
+    ),
+    "mixed": _case(
+        {"Intercept": -2.0, "b0": 0.5, "b1": 1.0}, {}, "log_variance]", random_variance=False, outcome="w ~ b0 + b1"
+    ),
+    "least_squares": _case(
+        {}, {"residual_corr": 0.5}, "random", random="0", random_variance=False, residual="ar1", outcome=None
+    ),
+}
+
+
+def design(subjects: int = 500, seed: int = 0) -> pd.DataFrame:
+    """Visits at `t` = 0, ..., 5 with gaps. Each subject has a covariate `z`, `years` of exposure, `entry` and `end`."""
+    require_count("subjects", subjects, 10)
+    require_count("seed", seed, 0, 2**63 - 1)
+    random = np.random.default_rng([seed, 2])
+    people = pd.DataFrame({"id": np.arange(subjects), "z": random.normal(size=subjects)})
+    people = people.assign(years=random.uniform(1, 4, subjects), entry=random.uniform(0, 5, subjects))
+    people = people.assign(end=random.uniform(5, 10, subjects)).round(2)
+    people["end"] += 0.01
+    visits = people.merge(pd.DataFrame({"t": np.arange(6)}), how="cross")
+    return visits[(visits["t"] == 0) | (random.random(len(visits)) > 0.1)]
+
+
+def cohort(case: str, subjects: int = 500, seed: int = 0) -> pd.DataFrame:
+    """The `design` with a marker `y` and an outcome `w`, simulated from one of `CASES`."""
+    require_known("case", [case], CASES)
+    model, values = CASES[case]
+    return model.simulate(design(subjects, seed), values, seed=seed).dropna(subset="y").reset_index(drop=True)

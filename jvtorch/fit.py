@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from jvtorch import checkpoint, printing
-from jvtorch.analysis import contrasts
+from jvtorch.analysis import contrasts, covariance
 from jvtorch.analysis.comparators import two_stage
 from jvtorch.analysis.loo import compare_loo, pointwise_loo, require_same_data, summarise_loo
+from jvtorch.analysis.population_mean import population_mean
 from jvtorch.analysis.prediction import Times, predict
 from jvtorch.analysis.predictive_checks import Checks, posterior_checks
 from jvtorch.analysis.simulation import simulate_fit
@@ -75,6 +76,26 @@ class Fit:
         """The outcome coefficients that the prior is deciding."""
         return list(self.result.prior_led)
 
+    def _criterion(self, name: str) -> float:
+        if self.result.maximum is None:
+            raise InputError(f"The {name} belongs to a fit by method='ml'. Compare other fits with jv.compare.")
+        return self.result.criteria[name]
+
+    @property
+    def log_likelihood(self) -> float:
+        """The maximised log likelihood of an ML fit, with all constants."""
+        return self._criterion("log likelihood")
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion, of an ML fit."""
+        return self._criterion("AIC")
+
+    @property
+    def bic(self) -> float:
+        """The Bayesian information criterion, of an ML fit. It counts every visit and every outcome."""
+        return self._criterion("BIC")
+
     @property
     def draws(self) -> pd.DataFrame:
         """Chain, draw and a column per parameter."""
@@ -85,7 +106,10 @@ class Fit:
         return table
 
     def summary(self) -> pd.DataFrame:
-        """A row per parameter: mean, SD, quantiles and, for HMC, Monte Carlo error, ESS and R-hat."""
+        """A row per parameter: mean, SD, quantiles and, for HMC, Monte Carlo error, ESS and R-hat.
+
+        For ML: the estimate as `mean`, its standard error as `sd`, its Wald interval, and `boundary`.
+        """
         return self.result.summary.copy()
 
     @cached_property
@@ -103,10 +127,30 @@ class Fit:
         return fitted(self.result, self.cohort, self._subject_effects)
 
     @isolated()
-    def predict(
-        self, visits: pd.DataFrame, subjects: pd.DataFrame | None = None, times: Times | None = None
+    def within_covariance(
+        self, times: Sequence[Any] | None = None, at: Mapping[str, Any] | None = None, *, correlation: bool = False
     ) -> pd.DataFrame:
-        """Risks for any subjects, from their marker history and covariates alone. Outcomes are never read.
+        """The covariance, or the correlation, of one subject's markers at `times`, over the population of subjects.
+
+        Other predictors stay at `at`, or else at their mean or reference level.
+        """
+        return covariance.within_covariance(self.result, times, at, correlation)
+
+    @isolated()
+    def icc(self, times: Sequence[Any] | None = None, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
+        """The intraclass correlation at `times`: the share of the marker's variance that lies between subjects."""
+        return covariance.intraclass_correlation(self.result, times, at)
+
+    @isolated()
+    def predict(
+        self,
+        visits: pd.DataFrame,
+        subjects: pd.DataFrame | None = None,
+        times: Times | None = None,
+        *,
+        horizon: float | None = None,
+    ) -> pd.DataFrame:
+        """Risks or expected outcomes for any subjects, from their marker history and covariates, never their outcome.
 
         The interval is that of the risk given the history, from the posterior of the population's parameters.
         A subject with a missing covariate gets NaN.
@@ -115,12 +159,16 @@ class Fit:
         forecasts a new measurement there, on the scale of the marker formula's left side. `times` is a list;
         or `"visits"`, for each subject's own; or a frame of ids, times and any other predictors of the marker
         that change between visits, without which there is no forecast.
+
+        A survival risk runs from `since`, the time that the subject is known to have reached, to `by`. That is
+        `horizon` later, by default the cohort's median follow-up. `times` without a `horizon` give instead the
+        subject's survival curve from its last visit on.
         """
-        return predict(self.result, visits, subjects, times)
+        return predict(self.result, visits, subjects, times, horizon)
 
     @isolated()
     def contrast(self, values: Mapping[str, tuple[Any, Any]], at: Mapping[str, Any] | None = None) -> pd.DataFrame:
-        """The odds ratio of the first value of each predictor against its second: posterior median and 95% interval.
+        """The first value of each predictor against its second, on the family's `scale`: median and 95% interval.
 
         Other predictors stay at `at`, or else at their population mean or reference level. That matters only
         under interactions.
@@ -134,7 +182,7 @@ class Fit:
 
     @isolated()
     def effect_curve(self, predictor: str, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
-        """The log odds along one predictor against its population mean: posterior median and 95% band."""
+        """The linear predictor along one predictor against its population mean: posterior median and 95% band."""
         return contrasts.effect_curve(self.result, predictor, at)
 
     @isolated()
@@ -163,12 +211,22 @@ class Fit:
         return self._loo.copy() if pointwise else summarise_loo(self._loo)
 
     @isolated()
-    def comparators(self) -> pd.DataFrame:
-        """`JointModel.two_stage` on this fit's data and knots, with the joint model's own rows first."""
-        blueprint = self.result.blueprint
-        table = two_stage(blueprint.encoding, self.cohort, blueprint.knots)
-        own = self.summary().loc[table.loc["least squares"].index].rename(columns={"mean": "estimate", "sd": "se"})
-        own = own.assign(subjects=self.result.data.with_outcome)[table.columns]
+    def comparators(self, part: str | None = None) -> pd.DataFrame:
+        """The simpler methods' table on this fit's data and knots, with the fit's own rows first.
+
+        `part` is `"outcome"` for `JointModel.two_stage`, the default where there is an outcome, or `"marker"` for
+        `JointModel.population_mean`.
+        """
+        blueprint, data = self.result.blueprint, self.result.data
+        part = part or ("outcome" if blueprint.encoding.outcome else "marker")
+        require_known("part", [part], ("outcome", "marker"))
+        if part == "outcome":
+            table, subjects = two_stage(blueprint.encoding, self.cohort, blueprint.knots), data.with_outcome
+        else:
+            table = population_mean(blueprint.encoding, self.cohort, ("independence", "exchangeable"))
+            subjects = data.subjects - data.without_visits
+        own = self.summary().loc[table.index.unique("parameter").intersection(self.result.names, sort=False)]
+        own = own.rename(columns={"mean": "estimate", "sd": "se"}).assign(subjects=subjects)[table.columns]
         return pd.concat([pd.concat({"joint": own}, names=table.index.names), table])
 
     @isolated()
@@ -230,6 +288,10 @@ def compare(fits: Mapping[str, Fit] | Sequence[Fit]) -> pd.DataFrame:
     named = dict(fits) if isinstance(fits, Mapping) else {f"model {number}": fit for number, fit in enumerate(fits, 1)}
     if len(named) < 2 or not all(isinstance(fit, Fit) for fit in named.values()):
         raise InputError("`compare` takes two or more fits, in a list or a dictionary by name.")
-    require_same_data({name: fit.cohort for name, fit in named.items()})
+    kinds = {name: fit.result.blueprint.encoding.model.kind for name, fit in named.items()}
+    require_same_data({name: fit.cohort for name, fit in named.items()}, kinds)
     table = compare_loo({name: fit.loo(pointwise=True) for name, fit in named.items()})
+    if all(fit.result.maximum for fit in named.values()):
+        criteria = {name: (fit.log_likelihood, fit.aic, fit.bic) for name, fit in named.items()}
+        table[["log_likelihood", "aic", "bic"]] = [criteria[name] for name in table.index]
     return table.assign(converged=[named[name].converged for name in table.index])

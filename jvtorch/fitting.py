@@ -1,5 +1,6 @@
 """From frames to a result: the one path that every fit and refit takes."""
 
+import math
 import secrets
 import sys
 from collections.abc import Callable
@@ -13,25 +14,26 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from jvtorch.blueprint import Blueprint, Reduced
-from jvtorch.checkpoint import Checkpoint
+from jvtorch.checkpoint import Checkpoint, State
 from jvtorch.data.cohort import Cohort, read_cohort
 from jvtorch.data.specification import Specification
 from jvtorch.density.parameters import Parametrisation
 from jvtorch.density.posterior import Posterior
 from jvtorch.inference.devices import choose_device, isolated
-from jvtorch.inference.mode import find_modes
+from jvtorch.inference.maximum import MaximumState, run_maximum
+from jvtorch.inference.mode import find_mode, find_modes
 from jvtorch.inference.sampler import SamplerState, run_sampler, start_sampler
 from jvtorch.inference.svi import STAGE_STEPS, VariationalState, draw_approximation, run_svi, start_svi
 from jvtorch.options import Options
 from jvtorch.pilot import prepare
 from jvtorch.result import DataUsed, Result, RunRecord
 from jvtorch.resuming import Keeper
+from jvtorch.wald import describe_maximum
 
 DEFAULT_CHAINS = {"cpu": 8, "cuda": 16}
-SVI_DRAWS = 3000
-# Fixed by the problem's size, never by what is cached, so that one seed gives one result.
-COMPILE_FROM_SUBJECTS = {"hmc": 750, "svi": 2000}
-COMPILE_UP_TO_TERMS = 5
+SVI_DRAWS, ML_DRAWS = 3000, 4096
+# Subjects times nodes. Fixed by the problem's size, never by what is cached, so that one seed gives one result.
+COMPILE_FROM = {"hmc": 8000, "svi": 22_000, "ml": 200_000}
 
 
 @isolated()
@@ -58,10 +60,13 @@ def fit_frozen(blueprint: Blueprint, cohort: Cohort, options: Options) -> Result
 def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpoint | Tensor, keeper: Keeper) -> Result:
     """Run from a checkpoint, or afresh from a position near the mode."""
     options, device = keeper.options, choose_device(keeper.options.device)
-    data = DataUsed.count(cohort, reduced.floored)
-    compiled = _compiling_pays(cohort, options.method) if options.compile is None else options.compile
+    data = DataUsed.count(cohort, reduced.floored, len(blueprint.encoding.outcome_levels))
+    compile_from = {None: COMPILE_FROM[options.method], True: 0, False: math.inf}[options.compile]
     announce = partial(tqdm.write, file=sys.stderr) if options.progress else lambda message: None
-    posterior = Posterior(reduced.structure, blueprint.prior(), reduced.subjects, device, compiled, announce)
+    prior = blueprint.prior()  # checked even where it plays no part
+    posterior = Posterior(
+        reduced.structure, None if options.method == "ml" else prior, reduced.subjects, device, compile_from, announce
+    )
     generator = torch.Generator(device)
     if isinstance(origin, Checkpoint):
         seed, modes, state = origin.seed, origin.modes, origin.state
@@ -72,33 +77,36 @@ def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpo
         modes, state = _start(posterior, origin.to(device), options, generator.manual_seed(seed))
 
     def run() -> dict[str, Any]:
-        double, nodes = posterior.rule
-        kernel = {"compiled": posterior.compiled, "double": double, "nodes": nodes}
-        return kernel | {
-            "quadrature_error": posterior.quadrature_error,
-            "method": options.method,
-            "seed": seed,
-            "modes": modes,
-        }
+        quadrature = {"rule": posterior.rule, "quadrature_error": posterior.quadrature_error}
+        return quadrature | {"method": options.method, "seed": seed, "modes": modes}
 
     def snapshot() -> Checkpoint:
+        stream = {"device": device.type, "generator": generator.get_state()}
         return Checkpoint(
-            blueprint, data.fingerprint, device=device.type, generator=generator.get_state(), state=state, **run()
+            blueprint, data.fingerprint, compile_from=posterior.compile_from, state=state, **stream, **run()
         )
+
+    def record(**details: Any) -> RunRecord:
+        return RunRecord(device=str(device), compiled=posterior.compiled, **run(), **details)
 
     title, pause = f"{options.method.upper()} on {device}", 0.2 if sys.stderr.isatty() else 2
     with tqdm(desc=title, disable=not options.progress, unit=" steps", dynamic_ncols=True, mininterval=pause) as bar:
-        position, statistics, details = _finish(
-            posterior, state, generator, options, partial(keeper.drive, snapshot=snapshot), bar
-        )
+        drive = partial(keeper.drive, snapshot=snapshot)
+        if isinstance(state, MaximumState):
+            drive(run_maximum(posterior, state), show=bar.update)
+            maximum, draws = describe_maximum(
+                posterior, state.approximation, blueprint.names, options.draws or ML_DRAWS
+            )
+            return Result(blueprint, draws[None], {}, data, record(warmup=state.rounds, settled=state.settled), maximum)
+        position, statistics, details = _finish(posterior, state, generator, options, drive, bar)
     draws = torch.from_numpy(_report(posterior.structure.parametrisation, position))
-    return Result(blueprint, draws, statistics, data, RunRecord(device=str(device), **run(), **details))
+    return Result(blueprint, draws, statistics, data, record(**details))
 
 
-def _start(
-    posterior: Posterior, position: Tensor, options: Options, generator: torch.Generator
-) -> tuple[int, SamplerState | VariationalState]:
+def _start(posterior: Posterior, position: Tensor, options: Options, generator: torch.Generator) -> tuple[int, State]:
     """The number of modes, and the method's first state."""
+    if options.method == "ml":
+        return 1, MaximumState(find_mode(posterior, position).approximation)
     modes = find_modes(posterior, position)
     if options.method == "svi":
         return len(modes), start_svi(posterior, modes[0].approximation, generator)
@@ -133,13 +141,9 @@ def _finish(
     return position, {name: each.cpu() for name, each in statistics.items()}, {"warmup": state.warmup_iterations}
 
 
-def _compiling_pays(cohort: Cohort, method: str) -> bool:
-    return len(cohort.counts) >= COMPILE_FROM_SUBJECTS[method] and cohort.random.shape[1] <= COMPILE_UP_TO_TERMS
-
-
 def _restore(saved: Checkpoint, posterior: Posterior, generator: torch.Generator) -> None:
-    posterior.compiled, posterior.quadrature_error = saved.compiled, saved.quadrature_error
-    posterior.use_rule(saved.double, saved.nodes)
+    posterior.compile_from, posterior.quadrature_error = saved.compile_from, saved.quadrature_error
+    posterior.use_rule(saved.rule)
     if saved.device == generator.device.type:
         generator.set_state(saved.generator)
     else:  # another kind of generator, seeded so as not to repeat the stream so far

@@ -13,13 +13,15 @@ import torch
 
 from jvtorch import printing
 from jvtorch.analysis import comparators, description, validation
+from jvtorch.analysis.accuracy import accuracy
+from jvtorch.analysis.population_mean import population_mean
 from jvtorch.analysis.power_transform import power_sensitivity
 from jvtorch.analysis.predictive_checks import prior_checks
 from jvtorch.analysis.simulation import simulate_values
 from jvtorch.data.cohort import read_cohort
 from jvtorch.data.latent import check_latent_terms
 from jvtorch.data.specification import Specification
-from jvtorch.density.posterior import Posterior
+from jvtorch.density.posterior import Posterior, Quadrature
 from jvtorch.density.prior_choices import parse_priors
 from jvtorch.density.pyro_models import full_model
 from jvtorch.errors import ConvergenceWarning, InputError, PriorWarning, require_known
@@ -42,17 +44,26 @@ class JointModel:
         transform, such as `log(sbp)`.
     random
         The right side of a formula for the terms that vary by subject. Their coefficients are `b0` (the
-        intercept), `b1`, ... in the order written.
+        intercept), `b1`, ... in the order written. `"0"` gives none.
     outcome
         A formula in subject-level columns and in `b0`, `b1`, ..., `level`, `variance`, `sd` and
-        `log_variance`. None fits the marker alone.
+        `log_variance`. None fits the marker alone. A survival outcome is written `Surv(time, event)` or
+        `Surv(entry, time, event)`, and a count may have a term `offset(log(exposure))`.
     family
-        The outcome's distribution: `"binary"`, with a logit link.
+        The outcome's distribution: `"binary"` (logit), `"probit"`, `"ordinal"`, `"nominal"`, `"gaussian"`,
+        `"poisson"`, `"negative_binomial"` or `"survival"`.
+    variance
+        The right side of a formula for the log residual variance.
+    random_variance
+        Whether each subject has a variance of its own. False gives the ordinary mixed model.
     correlate
         `"all"` correlates the coefficients and the log variance; `"coefficients"` keeps the log variance
         independent of them; `"none"` keeps all independent.
     time
-        The time column, for `until`, `first()`, `last()`, tables and plots.
+        The time column, for `until`, `first()`, `last()`, `residual`, tables and plots. With a survival outcome it
+        must be on the clock of `Surv`, and visits after the event are left out.
+    residual
+        The correlation of a subject's residuals: `"independent"`, `"ar1"` in continuous time, or `"unstructured"`.
     until
         A time, or a subject-level column of times. Later visits are left out.
     reference
@@ -61,6 +72,10 @@ class JointModel:
         Parameter or group name to a prior in the user's units, such as `{"outcome": "normal(0, 1)"}`.
     rounding
         The step to which the marker was rounded, on the scale of the formula's left side. Inferred if None.
+    levels
+        The classes of an ordinal or nominal outcome, in order. Numbers and ordered categoricals need none.
+    baseline
+        A survival outcome's baseline hazard: `"spline"` or `"weibull"`.
     """
 
     def __init__(
@@ -71,12 +86,17 @@ class JointModel:
         random: str = "1",
         outcome: str | None = None,
         family: str = "binary",
+        variance: str = "1",
+        random_variance: bool = True,
         correlate: str = "all",
         time: str | None = None,
+        residual: str = "independent",
         until: float | str | datetime.date | None = None,
         reference: Mapping[str, Any] | None = None,
         priors: Mapping[str, str] | None = None,
         rounding: float | None = None,
+        levels: Sequence[Any] | None = None,
+        baseline: str = "spline",
         **misspelt: Any,
     ) -> None:
         require_known("model argument", misspelt, [each.name for each in fields(Specification)])
@@ -88,12 +108,17 @@ class JointModel:
             random=random,
             outcome=outcome,
             family=family,
+            variance=variance,
+            random_variance=random_variance,
             correlate=correlate,
             time=time,
+            residual=residual,
             until=until,
             reference={} if reference is None else reference,
             priors={} if priors is None else priors,
             rounding=rounding,
+            levels=levels,
+            baseline=baseline,
         )
         check_latent_terms(self.specification.outcome_terms)
         parse_priors(self.specification.priors)
@@ -128,7 +153,7 @@ class JointModel:
         subjects
             A row per subject. Without it, the outcome and its covariates are read from `visits`.
         method
-            `"hmc"` for the final answer, or `"svi"` for a quick look.
+            `"hmc"` for the final answer, `"svi"` for a quick look, or `"ml"` for maximum likelihood.
         device
             `"auto"` takes CUDA where there is one; or `"cpu"`, `"cuda"`, `"cuda:1"`.
         seed
@@ -151,8 +176,8 @@ class JointModel:
         fit = Fit(result, cohort)
         if not fit.converged:
             warnings.warn(printing.verdict(result), ConvergenceWarning, stacklevel=2)
-        if fit.prior_led:
-            warnings.warn(printing.prior_note(result), PriorWarning, stacklevel=2)
+        for note in isolated()(printing.cautions)(result):
+            warnings.warn(note, PriorWarning, stacklevel=2)
         return fit
 
     @isolated()
@@ -177,12 +202,27 @@ class JointModel:
 
     @isolated()
     def two_stage(self, visits: pd.DataFrame, subjects: pd.DataFrame | None = None) -> pd.DataFrame:
-        """Log odds ratios from the simpler methods, indexed by method and parameter.
+        """The outcome's coefficients by the simpler methods, indexed by method and parameter.
 
         `least squares` and `empirical Bayes` put each subject's estimated effects into the outcome formula.
         `SD`, `CV`, `ARV` and `VIM` are per SD, adjusted for the subject's mean and the observed covariates.
         """
         return comparators.two_stage(*read_cohort(self.specification, visits, subjects))
+
+    @isolated()
+    def population_mean(
+        self,
+        visits: pd.DataFrame,
+        subjects: pd.DataFrame | None = None,
+        *,
+        working: Sequence[str] = ("independence", "exchangeable"),
+    ) -> pd.DataFrame:
+        """The marker formula by naive least squares and by GEE, indexed by method and parameter.
+
+        `working` lists GEE's working correlations, which may also be `"ar1"` and `"unstructured"`. Its standard
+        errors are robust. Those of least squares take all visits as independent, and so are wrong.
+        """
+        return population_mean(*read_cohort(self.specification, visits, subjects), working)
 
     @isolated()
     def power_sensitivity(
@@ -209,16 +249,19 @@ class JointModel:
         *,
         folds: int = 5,
         predictions: bool = False,
+        landmark: float | None = None,
+        horizon: float | None = None,
         **options: Any,
     ) -> pd.DataFrame:
-        """AUC, Brier score and calibration of risks predicted for held-out subjects.
+        """The `jv.accuracy` of predictions for held-out subjects: for risks, AUC, Brier score and calibration.
 
-        With `predictions`, those risks themselves, for `jv.accuracy` and `jv.plots.calibration`.
+        With `predictions`, those predictions themselves, for `jv.accuracy` and `jv.plots.calibration`. For survival,
+        each subject is predicted at `landmark` after its entry, from the visits until then, for the next `horizon`.
         `options` are those of `fit`.
         """
-        settings = Options.for_refits(options)
-        held_out = validation.held_out_risks(*read_cohort(self.specification, visits, subjects), folds, settings)
-        return held_out if predictions else validation.accuracy(held_out)
+        settings, data = Options.for_refits(options), read_cohort(self.specification, visits, subjects)
+        held_out = validation.held_out_risks(*data, folds, settings, landmark, horizon)
+        return held_out if predictions else accuracy(held_out)
 
     @isolated()
     def check_priors(
@@ -241,7 +284,8 @@ class JointModel:
         """A copy of `visits` with the marker and the outcome drawn from the model.
 
         `visits` gives the ids, times and covariates. `values` gives each parameter, named as in a summary;
-        correlations left out are zero.
+        correlations left out are zero. A survival outcome is simulated from a Weibull baseline, and censored at the
+        time in `visits` or, without that column, at each subject's last visit.
         """
         return simulate_values(self.specification, visits, subjects, values, seed)
 
@@ -259,7 +303,11 @@ class JointModel:
         blueprint, reduced, _ = prepare(encoding, cohort)
         if form == "collapsed":
             posterior = Posterior(reduced.structure, blueprint.prior(), reduced.subjects, torch.device("cpu"))
-            posterior.use_rung(5)  # another algorithm will not ask the quadrature to check itself
+            posterior.use_rule(
+                Quadrature(True, 47, 21)
+            )  # another algorithm will not ask the quadrature to check itself
             return partial(posterior.model, report=True), blueprint.names
         padded = blueprint.padded(cohort, torch.arange(len(cohort.counts)))
-        return partial(full_model, reduced.structure, blueprint.prior(), padded, reduced.subjects), blueprint.names
+        return partial(
+            full_model, reduced.structure, blueprint.prior(), padded, reduced.subjects.ready()
+        ), blueprint.names

@@ -32,7 +32,7 @@ class Options:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        require_known("method", [self.method], ("hmc", "svi"))
+        require_known("method", [self.method], ("hmc", "svi", "ml"))
         limits = {"seed": (0, 2**63 - 1), "chains": (1, 4096), "draws": (4, 10**7), "max_draws": (4, 10**7)}
         for name, (least, most) in limits.items():
             if (value := getattr(self, name)) is not None or name == "max_draws":
@@ -47,8 +47,8 @@ class Options:
             raise InputError(f"`checkpoint` is the path of a file; it is {self.checkpoint!r}.")
         if self.max_time is not None and self.checkpoint is None:
             raise InputError("`max_time` needs a `checkpoint`, or the stopped run would be lost.")
-        if self.method == "svi" and self.chains not in (None, 1):
-            raise InputError("SVI has no chains. Leave `chains` out, or use method='hmc'.")
+        if self.method != "hmc" and self.chains not in (None, 1):
+            raise InputError(f"{self.method.upper()} has no chains. Leave `chains` out, or use method='hmc'.")
 
     @classmethod
     def from_mapping(cls, given: Mapping[str, Any]) -> "Options":

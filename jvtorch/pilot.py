@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from jvtorch.blueprint import Blueprint, Reduced
+from jvtorch.covariance_design import covariances_identify, learn_residuals
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.data.design import Design
 from jvtorch.data.latent import choose_knots
 from jvtorch.density.effects import draw_deviations
+from jvtorch.density.families import FAMILIES
 from jvtorch.density.integral import Integrand
 from jvtorch.density.parameters import Parametrisation, Population, Recentring
 from jvtorch.density.posterior import Posterior
@@ -26,7 +28,7 @@ from jvtorch.inference.mode import find_mode
 
 PILOT_SUBJECTS = 3000
 TIED_SHARE = 0.2
-LOGISTIC_PRECISION = 3 / math.pi**2
+LONGEST_SAMPLED = 500  # visits
 
 
 def draft_blueprint(encoding: Encoding, cohort: Cohort) -> Blueprint:
@@ -40,18 +42,25 @@ def draft_blueprint(encoding: Encoding, cohort: Cohort) -> Blueprint:
     if encoding.model.correlate == "none":
         random_basis = (root / cohort.random.norm(dim=0)).diag()
     fitted, flat = torch.stack([marker, marker.mean().expand_as(marker)]) @ (cohort.fixed @ fixed_basis) / len(marker)
-    twins = torch.stack([(cohort.fixed == column[:, None]).all(0) for column in cohort.random.T]).double()
+    twins = fitted.new_zeros(cohort.random.shape[1], len(fitted))
+    for row, column in zip(twins, cohort.random.T, strict=True):
+        row[:] = (cohort.fixed == column[:, None]).all(0)
+    variance = encoding.variance
     nothing = marker.new_zeros(0, 0)
     maps = Parametrisation(
         correlate=encoding.model.correlate,
+        random_variance=encoding.model.random_variance,
+        residuals=learn_residuals(encoding, cohort),
         mean_basis=fixed_basis * unit,
         mean_origin=fixed_basis @ fitted,
         twins=twins,
-        effect_basis=torch.block_diag(random_basis * unit, marker.new_ones(1, 1)),
+        effect_basis=torch.block_diag(random_basis * unit, marker.new_full((1, 1), encoding.model.random_variance)),
         log_variance_origin=2 * unit.log(),
+        variance_basis=orthonormal_basis(cohort.variance / root, _by_degree(variance), variance.names, "variance"),
         outcome_basis=nothing,
         outcome_blur=nothing,
         outcome_is_latent=marker.new_zeros(0),
+        outcome_origin=marker.new_zeros(0),
     )
     known = cohort.covariates[cohort.covariates.isfinite().all(1)].numpy()
     scaling = torch.from_numpy(np.stack([known.mean(0), np.where(np.ptp(known, axis=0) > 0, known.std(0), 0)]))
@@ -90,8 +99,23 @@ class MarkerMode(NamedTuple):
 
 def _marker_only(encoding: Encoding, cohort: Cohort) -> tuple[Blueprint, Reduced]:
     draft = draft_blueprint(encoding, cohort)
-    reduced = draft.without_outcome().reduce(cohort)
-    return replace(draft, exact_floor=reduced.exact_floor), reduced
+    reduced, maps = draft.without_outcome().reduce(cohort), draft.maps
+    weak = bool(maps.residuals.size or not maps.random_variance)
+    weak = weak and not covariances_identify(maps, cohort, encoding.model.time)
+    if weak and not maps.random_variance:
+        raise InputError(f"The model is not identified. {confounding(encoding)}")
+    return replace(draft, exact_floor=reduced.exact_floor, weakly_identified=weak), reduced
+
+
+def confounding(encoding: Encoding) -> str:
+    """Why the visits' covariances cannot tell a model's parameters apart, and what to do."""
+    model = encoding.model
+    if model.residual == "unstructured" and () in model.random_terms:
+        return "A random intercept adds a correlation that unstructured residuals can express too. Drop one of them."
+    return (
+        f"At these visits, different values for random={model.random!r}, variance={model.variance!r} and "
+        f"residual={model.residual!r} give the same covariances. Simplify one of them."
+    )
 
 
 def fit_marker(encoding: Encoding, cohort: Cohort, most_subjects: int) -> MarkerMode:
@@ -113,38 +137,59 @@ def prepare(encoding: Encoding, cohort: Cohort) -> tuple[Blueprint, Reduced, Ten
         return draft, reduced, draft.neutral_position()
     pilot = fit_marker(encoding, cohort, PILOT_SUBJECTS)
     blueprint = scale_outcome(pilot, cohort)
-    start = torch.cat([pilot.position, pilot.position.new_zeros(blueprint.maps.sizes[-1])])
+    start = torch.cat([pilot.position, pilot.position.new_zeros(sum(blueprint.maps.sizes[-2:]))])
     return blueprint, blueprint.with_outcome(pilot.reduced, cohort), start
+
+
+def with_family(
+    draft: Blueprint, cohort: Cohort, pilot: Population, knots: dict[str, list[float]] | None = None
+) -> Blueprint:
+    """Freeze the family's scales and the knots. The outcome's working coefficients are still the user's."""
+    maps, model, known = draft.maps, draft.encoding.model, cohort.outcome.isfinite()
+    centre, factor = maps.user_centre(pilot)[0], maps.effect_basis @ pilot.scale_tril[0]
+    draft = replace(draft, knots=knots or choose_knots(model.outcome_terms, centre, factor, draft.coefficient_weights))
+    classes = len(draft.encoding.outcome_levels)
+    family = FAMILIES[model.family].learn(cohort.outcome[known], cohort.exposure[known], classes, model.baseline)
+    if () not in model.outcome_terms:  # no coefficient could take the origin back
+        family = replace(family, origin=0.0, unit=math.hypot(family.unit, family.origin * (family.kind == "number")))
+    identity = torch.eye(family.predictors * len(draft.outcome_terms()[1]), dtype=torch.float64)
+    maps = maps._replace(family=family, outcome_basis=identity, outcome_blur=0 * identity)
+    return replace(
+        draft, maps=maps._replace(outcome_is_latent=identity.diagonal(), outcome_origin=family.origin * identity[0])
+    )
 
 
 def scale_outcome(marker: MarkerMode, cohort: Cohort, knots: dict[str, list[float]] | None = None) -> Blueprint:
     """Choose knots, and orthonormalise the outcome's design over the pilot's population, observed columns first."""
     draft, reduced, sample, _, pilot, _ = marker
+    draft = with_family(draft, cohort, pilot, knots)
     maps = draft.maps
     centre, factor = maps.user_centre(pilot)[0], maps.effect_basis @ pilot.scale_tril[0]
-    draft = replace(
-        draft,
-        knots=knots or choose_knots(draft.encoding.model.outcome_terms, float(centre[-1]), float(factor[-1].norm())),
-    )
     predictor, names = draft.outcome_terms()
     assert predictor is not None
     covariates = draft.standard_covariates(cohort.covariates)
     has_curve = predictor.membership[[bool(part) for part in predictor.curves.parts]].any(0)
-    is_latent = has_curve | predictor.loadings[:, 1:].any(1)
+    is_latent = has_curve | predictor.has_coefficients
     design_at = partial(population_design, predictor, factor=factor, covariates=covariates[cohort.outcome.isfinite()].T)
     moments = design_at(centre)
     basis = orthonormal_basis(moments, is_latent.argsort(stable=True).tolist(), names, "outcome")
 
     # Draws of a subject's coefficients differ by what its marker leaves unknown.
-    integrand = Integrand(
-        reduced.structure.form, reduced.structure.coefficients(pilot), reduced.subjects.select(sample)
-    )
+    sample = sample[cohort.counts[sample] <= max(LONGEST_SAMPLED, cohort.counts[sample].median())]
+    subjects = reduced.subjects.select(sample).ready()
+    integrand = Integrand(reduced.structure.form(), reduced.structure.coefficients(pilot), subjects)
     deviations = draw_deviations(integrand, stretched_rule(11, 2, torch.float64), 16, torch.Generator().manual_seed(0))
     coefficients = (centre + deviations[0] @ maps.effect_basis.T)[..., :-1]
     design = predictor.design(coefficients, centre[-1], covariates[sample]) @ basis
     unknown = (design - design.mean(0)).flatten(0, 1)
-    blur = LOGISTIC_PRECISION * unknown.T @ unknown / len(unknown)
-    maps = maps._replace(outcome_basis=basis, outcome_blur=blur, outcome_is_latent=is_latent.double())
+    blur, copies = maps.family.precision * unknown.T @ unknown / len(unknown), maps.family.predictors
+    maps = maps._replace(
+        outcome_basis=torch.block_diag(*[basis] * copies),
+        outcome_blur=torch.block_diag(*[blur] * copies),
+        outcome_is_latent=is_latent.double().repeat(copies),
+    )
+    if predictor.has_coefficients.all() or not predictor.has_coefficients.any():
+        return replace(draft, maps=maps)
     steps = factor.norm(dim=1).diag()[:-1]
     changes = torch.stack([design_at(centre + step) - moments for step in steps])
     return replace(draft, maps=_with_recentring(maps, predictor, moments, changes, steps.diagonal(), centre[:-1]))
@@ -154,13 +199,12 @@ def _with_recentring(
     maps: Parametrisation, predictor: Predictor, moments: Tensor, changes: Tensor, steps: Tensor, centre: Tensor
 ) -> Parametrisation:
     """Express what `steps` in each b change in the design, (q, rows, columns), by its terms without b."""
-    is_plain = ~predictor.loadings[:, 1:].any(1)
-    if is_plain.all() or not is_plain.any():
-        return maps
+    is_plain = ~predictor.has_coefficients
     orthonormal, triangle = torch.linalg.qr(moments[:, is_plain])
     shear = changes.new_zeros(len(steps), len(is_plain), len(is_plain))
     shear[:, is_plain] = torch.linalg.solve_triangular(triangle, orthonormal.T @ changes, upper=True)
     shear *= shear.abs() * moments.norm(dim=0)[:, None] > 1e-7 * changes.norm(dim=1)[:, None]  # rounding error
+    shear = torch.stack([torch.block_diag(*[each] * maps.family.predictors) for each in shear])
     working = torch.linalg.solve(maps.outcome_basis, shear / steps[:, None, None] @ maps.outcome_basis)
     weights, offset = (maps.twins @ maps.mean_basis).T, maps.twins @ maps.mean_origin - centre
     recentring = Recentring(weights, offset, working.permute(2, 0, 1).flatten(1))

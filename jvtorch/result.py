@@ -1,6 +1,6 @@
 """What a fit found. Nothing here is about any one subject, so all of it can be saved and shared."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -8,11 +8,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.blueprint import Blueprint
+from jvtorch.blueprint import Blueprint, Reduced
 from jvtorch.data.cohort import Cohort
 from jvtorch.density.parameters import Population
-from jvtorch.density.posterior import TOLERANCE
+from jvtorch.density.posterior import TOLERANCE, Quadrature
 from jvtorch.inference.diagnostics import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, chain_diagnostics
+from jvtorch.wald import Maximum
 
 PRIOR_SENSITIVITY = 0.75
 
@@ -25,15 +26,16 @@ class DataUsed:
     visits: int
     without_visits: int
     with_outcome: int
-    events: int
+    classes: list[int]  # the subjects in each class of the outcome; the event is the second of two
     floored: int
     visits_left_out: dict[str, int]  # by cause
     outcomes_left_out: dict[str, int]  # subjects kept in the marker model only, by cause
     date_columns: list[str]
     fingerprint: dict[str, str]  # a digest of each column as used
+    subjects_left_out: dict[str, int] = field(default_factory=dict)  # altogether, by cause
 
     @classmethod
-    def count(cls, cohort: Cohort, floored: int) -> "DataUsed":
+    def count(cls, cohort: Cohort, floored: int, classes: int) -> "DataUsed":
         """Count a cohort."""
         tables = cohort.tables
         missing = tables.subjects.isna()
@@ -43,12 +45,13 @@ class DataUsed:
             visits=len(cohort.marker),
             without_visits=int((cohort.counts == 0).sum()),
             with_outcome=int(cohort.outcome.isfinite().sum()),
-            events=int(cohort.outcome.nansum()),
+            classes=[int((cohort.outcome == code).sum()) for code in range(classes)],
             floored=floored,
             visits_left_out=tables.left_out,
             outcomes_left_out={f"missing {name}": int(count) for name, count in first_cause.items() if count},
             date_columns=tables.date_columns,
             fingerprint=tables.fingerprint(),
+            subjects_left_out=tables.subjects_left_out,
         )
 
 
@@ -60,18 +63,22 @@ class RunRecord:
     seed: int
     device: str
     compiled: bool
-    double: bool  # whether the nodes needed float64
-    nodes: int
+    rule: Quadrature
     quadrature_error: float
-    warmup: int  # iterations of HMC's warm-up, or steps of SVI
-    settled: bool = True  # whether SVI met its stopping rule
+    warmup: int  # iterations of HMC's warm-up, steps of SVI, or rounds of ML
+    settled: bool = True  # whether SVI or ML met its stopping rule
     modes: int = 1
     pareto_k: float | None = None
 
     @property
+    def nodes(self) -> int:
+        """The number of nodes in u that were needed."""
+        return self.rule.nodes
+
+    @property
     def dtype(self) -> torch.dtype:
         """The precision that the nodes needed."""
-        return torch.float64 if self.double else torch.float32
+        return torch.float64 if self.rule.double else torch.float32
 
 
 @dataclass(frozen=True)
@@ -83,11 +90,17 @@ class Result:
     statistics: dict[str, Tensor]  # HMC's, each (chains, draws)
     data: DataUsed
     run: RunRecord
+    maximum: Maximum | None = None  # for ML, whose draws are from the estimates' normal approximation
 
     @cached_property
     def names(self) -> list[str]:
         """The parameters."""
         return self.blueprint.names
+
+    def reduce(self, cohort: Cohort) -> Reduced:
+        """Any cohort in working units, with rules in g and b a little finer than the fit needed."""
+        reduced = self.blueprint.reduce(cohort)
+        return reduced._replace(structure=reduced.structure._replace(fineness=self.run.rule.fineness + 4))
 
     def population(self, count: int | None = None) -> Population:
         """All the draws, or up to `count` of them spread evenly, in working units."""
@@ -96,20 +109,41 @@ class Result:
             flat = flat[torch.linspace(0, len(flat) - 1, count, dtype=torch.float64).long()]
         return self.blueprint.maps.restore(flat)
 
+    def estimate(self) -> Population:
+        """The maximum likelihood estimate in working units, a batch of one. Those on a boundary are a hair inside."""
+        assert self.maximum is not None
+        inside = self.draws[0].median(0).values
+        estimate = self.maximum.table[:, 0].where(
+            torch.tensor([name not in self.maximum.boundary for name in self.names]), inside
+        )
+        return self.blueprint.maps.restore(estimate[None])
+
+    @property
+    def criteria(self) -> dict[str, float]:
+        """The maximised log likelihood, AIC and BIC. BIC counts every visit and every outcome, as lme4 does."""
+        assert self.maximum is not None
+        value, size = self.maximum.log_likelihood, len(self.names)
+        penalties = {"AIC": 2, "BIC": float(np.log(self.data.visits + self.data.with_outcome))}
+        return {"log likelihood": value} | {name: each * size - 2 * value for name, each in penalties.items()}
+
     @cached_property
     def summary(self) -> pd.DataFrame:
-        """Moments, quantiles and, for HMC, convergence diagnostics."""
+        """Moments, quantiles and, for HMC, convergence diagnostics; or estimates with their Wald intervals."""
+        index = pd.Index(self.names, name="parameter")
+        if self.maximum is not None:
+            frame = pd.DataFrame(self.maximum.table.numpy(), index, ["mean", "sd", "2.5%", "97.5%"])
+            return frame.assign(boundary=index.isin(self.maximum.boundary))
         flat = self.draws.flatten(0, 1).numpy()
         table = {"mean": flat.mean(0), "sd": flat.std(0, ddof=1)}
         table |= dict(zip(("2.5%", "50%", "97.5%"), np.quantile(flat, [0.025, 0.5, 0.975], axis=0), strict=True))
         if self.run.method == "hmc":
             table |= chain_diagnostics(self.draws.numpy())
-        return pd.DataFrame(table, index=pd.Index(self.names, name="parameter"))
+        return pd.DataFrame(table, index)
 
     @cached_property
     def problems(self) -> list[str]:
         """Each reason not to rely on the estimates. None means converged."""
-        found = self._hmc_problems() if self.run.method == "hmc" else self._svi_problems()
+        found = {"hmc": self._hmc_problems, "svi": self._svi_problems, "ml": self._ml_problems}[self.run.method]()
         if self.run.settled and not self.run.quadrature_error <= TOLERANCE:
             found.append(
                 f"the integral over subjects is inexact even with {self.run.nodes} nodes "
@@ -142,6 +176,13 @@ class Result:
             found.append("the posterior has more than one mode, and SVI describes only one")
         return found
 
+    def _ml_problems(self) -> list[str]:
+        assert self.maximum is not None
+        found = [] if self.run.settled else ["the likelihood was still rising at the end of the search"]
+        if self.maximum.undetermined:
+            found.append(f"the likelihood is flat, or rises without end, in {', '.join(self.maximum.undetermined)}")
+        return found
+
     @cached_property
     def prior_led(self) -> list[str]:
         """The outcome coefficients that the prior is deciding.
@@ -150,12 +191,12 @@ class Result:
         with the log prior (Kallioinen et al. 2024). A coefficient is named if, per unit of log power, its mean
         moves by 3/4 of an SD or its variance by 3/4 of itself, where the prior alone would give 1.
         """
-        columns = self.blueprint.maps.sizes[-1]
-        if columns == 0:
+        names = self.blueprint.outcome_names
+        if not names or self.maximum is not None:
             return []
         log_prior = self.blueprint.prior().outcome_log_density(self.population())
-        effects = self.draws.flatten(0, 1)[:, -columns:]
+        effects = self.draws.flatten(0, 1)[:, list(map(self.names.index, names))]
         standard = (effects - effects.mean(0)) / effects.std(0)
         rates = (log_prior - log_prior.mean()) @ torch.stack([standard, standard.square()]) / len(standard)
         led = rates.abs().amax(0) > PRIOR_SENSITIVITY
-        return [name for name, is_led in zip(self.names[-columns:], led.tolist(), strict=True) if is_led]
+        return [name for name, is_led in zip(names, led.tolist(), strict=True) if is_led]

@@ -26,6 +26,7 @@ from jvtorch.resuming import exclusive, model_settings
 from jvtorch.storage import write_text
 
 LEARNED_TRANSFORMS = ("center", "scale", "poly", "bs", "cr", "cc")
+NEVER_ZERO = r"random_sd.*|residual_corr|outcome_sd|outcome_dispersion|baseline\[shape.*"
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,12 @@ def study(
 def _require_fixed_meaning(model: JointModel) -> None:
     """A term that learns from its data would mean something else in every replicate."""
     specification = model.specification
-    for term in specification.marker_terms + specification.random_terms + specification.outcome_terms:
+    for term in (
+        specification.marker_terms
+        + specification.random_terms
+        + specification.variance_terms
+        + specification.outcome_terms
+    ):
         for factor in term:
             learns = any(f"{name}(" in factor.text.replace("rcs(", "") for name in LEARNED_TRANSFORMS)
             if learns or (factor.function == "rcs" and isinstance(knot_setting(factor), int)):
@@ -177,7 +183,11 @@ def _replicate(plan: _Plan, size: int, number: int, path: Path) -> None:
         tables = {"joint": fit.summary().rename(columns={"mean": "estimate"})}
         if plan.two_stage:
             simpler = model.two_stage(visits)
-            tables |= {method: simpler.loc[method] for method in ("least squares", "empirical Bayes")}
+            tables |= {
+                method: simpler.loc[method]
+                for method in ("least squares", "empirical Bayes")
+                if method in simpler.index
+            }
         table = pd.concat(tables)[["estimate", "2.5%", "97.5%"]].reset_index()
         record = {"converged": fit.converged, "rows": table.to_numpy().tolist()}
     except InputError as error:  # a small cohort may lack an outcome class or a level
@@ -197,7 +207,9 @@ def _summarise(records: dict[tuple[int, int], dict[str, Any]], values: dict[str,
         [(size, *row, record["converged"]) for (size, _), record in records.items() for row in record.get("rows", [])],
         columns=["subjects", "method", "parameter", "estimate", "low", "high", "converged"],
     ).dropna()
-    truth = rows["parameter"].map(values).fillna(0.0)
+    truth = (
+        rows["parameter"].str.replace(r"^baseline\[shape\d\]", "baseline[shape]", regex=True).map(values).fillna(0.0)
+    )
     measures = pd.DataFrame(
         {
             "truth": truth,
@@ -206,7 +218,7 @@ def _summarise(records: dict[tuple[int, int], dict[str, Any]], values: dict[str,
             "coverage": truth.between(rows["low"], rows["high"]),
             "power": ((rows["low"] > 0) | (rows["high"] < 0))
             .astype(float)
-            .mask(rows["parameter"].str.startswith("random_sd")),
+            .mask(rows["parameter"].str.fullmatch(NEVER_ZERO)),
         }
     )
     keys = [rows[name] for name in ("subjects", "method", "parameter")]

@@ -16,7 +16,7 @@ from scipy.stats import chisquare
 from tqdm import tqdm
 
 import jvtorch as jv
-from jvtorch.analysis.simulation import Simulator, seeded
+from jvtorch.analysis.simulator import Simulator, seeded
 from jvtorch.blueprint import Blueprint
 from jvtorch.data.cohort import read_cohort
 from jvtorch.fitting import fit_frozen
@@ -33,7 +33,7 @@ def pilot(subjects: int) -> tuple[Blueprint, Simulator]:
     visits = jv.examples.paper_simulation(subjects, seed=1).sample(frac=0.85, random_state=1)
     encoding, cohort = read_cohort(model.specification, visits, None)
     blueprint = prepare(encoding, cohort)[0]
-    return blueprint, Simulator(blueprint, cohort)
+    return blueprint, Simulator(blueprint, cohort, np.random.default_rng(0))
 
 
 def replicate(subjects: int, options: dict[str, object], seed: int) -> pd.Series:

@@ -36,3 +36,10 @@ def ragged(counts, seed=0):
     visits = pd.DataFrame({"id": ids, "t": random.uniform(0, 4, len(ids)), "dose": random.normal(size=len(ids))})
     visits["z"] = random.normal(size=len(counts))[ids]
     return visits.assign(y=np.where(np.array(counts)[ids] > 0, 1.0, np.nan))
+
+
+def assert_matches(found, expected):
+    """Means within 4 Monte Carlo errors or a tenth of an SD, and SDs within 15%."""
+    allowed = np.maximum(4 * np.hypot(found["mcse_mean"], expected["mcse_mean"]), 0.1 * expected["sd"])
+    np.testing.assert_array_less((found["mean"] - expected["mean"]).abs(), allowed)
+    np.testing.assert_allclose(found["sd"] / expected["sd"], 1, atol=0.15)

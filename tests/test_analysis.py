@@ -8,16 +8,17 @@ from scipy import special, stats
 
 import jvtorch as jv
 from jvtorch.analysis import chunks
-from jvtorch.analysis.simulation import Simulator, at_values, seeded
+from jvtorch.analysis.simulation import at_values
+from jvtorch.analysis.simulator import Simulator, seeded
 
 PAPER, VALUES = jv.examples.PAPER_MODEL, jv.examples.PAPER_VALUES
 
 
 def test_subject_intervals_cover_the_true_effects(paper, paper_fit):
     encoding, cohort = encode(PAPER, paper)
-    blueprint, population = at_values(encoding, cohort, paper_fit.summary()["mean"])
-    with seeded(0):
-        cohort, truth = Simulator(blueprint, cohort).draw(population)
+    blueprint, population = at_values(encoding, cohort, paper_fit.summary()["mean"].to_dict())
+    with seeded(0) as random:
+        cohort, truth = Simulator(blueprint, cohort, random).draw(population)
     table = jv.Fit(paper_fit.result, cohort).subject_effects()
     true = {"b0": truth[:, 0], "b1": truth[:, 1], "level": truth[:, 0] + 2 * truth[:, 1], "variance": truth[:, 2].exp()}
     for name, values in true.items():
@@ -163,7 +164,7 @@ def test_checks_pass_on_a_true_model(paper_fit):
     table, p_values = paper_fit.check(), paper_fit.check("subjects")["p_value"]
     assert len(table) == 19
     assert table["passed"].all()
-    assert table.loc["events in all", "observed"] == paper_fit.result.data.events
+    assert table.loc["events in all", "observed"] == paper_fit.result.data.classes[1]
     assert p_values.mean() == pytest.approx(0.5, abs=0.02)
     densities = paper_fit.check("marker")
     np.testing.assert_allclose(densities.sum() * np.diff(densities.index)[0], 1, atol=0.01)

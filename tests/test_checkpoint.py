@@ -222,3 +222,10 @@ def test_every_format_version_opens(version, path, hurried):
         resumed[method] = quick(fit.model, visits, checkpoint=path, method=method, draws=draws)
     np.testing.assert_allclose(resumed["hmc"].result.draws[:, :10], fit.result.draws, rtol=1e-9)
     assert ((resumed["svi"].summary()["mean"] - fit.summary()["mean"]).abs() < 1.5 * fit.summary()["sd"]).all()
+    path.write_bytes((folder / "ml.jvt").read_bytes())
+    assert quick(fit.model, visits, checkpoint=path, method="ml").log_likelihood == pytest.approx(
+        quick(fit.model, visits, method="ml").log_likelihood, abs=0.01
+    )
+    patient = pd.read_csv(folder / "patient.csv")
+    for case, expected in pd.read_csv(folder / "expected_predictions.csv").to_numpy():
+        assert jv.load(folder / f"{case}.jvt").predict(patient).iloc[0, 0] == pytest.approx(expected, abs=1e-4)

@@ -6,13 +6,13 @@ import pandas as pd
 import pyro
 import pytest
 import torch
+from family_references import reference_model
 from helpers import MODEL, encode, posterior_of, quick
 
 import jvtorch as jv
 from jvtorch.density import compiled, posterior
 from jvtorch.density.kernel import compiled_kernel, kernel
 from jvtorch.density.quadrature import stretched_rule
-from jvtorch.tensors import map_tensors
 
 PAPER = jv.examples.PAPER_MODEL
 
@@ -93,12 +93,12 @@ def test_the_compiled_kernel_equals_the_eager_one_at_any_size(small, paper_fit):
     ]:
         blueprint, target, start = posterior_of(model, visits)
         population = blueprint.maps.constrain(start + 0.1 * torch.arange(chains * len(start)).view(chains, -1).sin())[0]
-        subjects = map_tensors(torch.Tensor.float, blueprint.reduce(encode(model, visits)[1]).subjects)
+        subjects = blueprint.reduce(encode(model, visits)[1]).subjects.ready(torch.float32)
         arguments = (
             target.structure.coefficients(population),
             subjects,
             stretched_rule(nodes, 2, torch.float32),
-            target.structure.form,
+            target.structure.form(),
         )
         run = compiled_kernel(*arguments, lambda: pytest.fail("other covariates or sizes must not compile again"))
         torch.testing.assert_close(list(run(*arguments)), list(kernel(*arguments)), rtol=1e-4, atol=1e-3)
@@ -206,13 +206,16 @@ def test_a_gpu_agrees_with_the_cpu(options, paper):
     assert ((found["mean"] - expected["mean"]).abs() < 0.25 * expected["sd"]).all()
 
 
-def test_the_density_makes_no_tensor_off_its_device(small, monkeypatch):
+@pytest.mark.parametrize("case", [None, *jv.examples.CASES])
+def test_the_density_makes_no_tensor_off_its_device(case, small, monkeypatch):
     """torch's meta device refuses to mix with the CPU, as a GPU does."""
     monkeypatch.setitem(posterior.CHUNK_SUBJECTS, "meta", 40)
-    monkeypatch.setitem(posterior.CALL_NODES, "meta", 1000)
+    monkeypatch.setitem(posterior.CALL_NODES, "meta", 10_000)
     model = MODEL.replace(
         correlate="all", outcome="w ~ b0 * rcs(sd) + age", priors={"covariance": "inverse_wishart(4, 1)"}
     )
+    if case is not None:
+        model, small = reference_model(case), jv.examples.cohort(case, 40)
     blueprint, _, start = posterior_of(model, small)
     reduced, meta = blueprint.reduce(encode(model, small)[1]), torch.device("meta")
     target = posterior.Posterior(reduced.structure, blueprint.prior(), reduced.subjects, meta)

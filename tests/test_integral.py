@@ -5,6 +5,7 @@ import pyro
 import pytest
 import torch
 from helpers import encode, posterior_of, ragged
+from jvtorch.density.logistic import log_expected_sigmoid
 from scipy import integrate, special, stats
 
 import jvtorch as jv
@@ -13,12 +14,10 @@ from jvtorch.analysis.simulation import at_values
 from jvtorch.data.design import _rcs
 from jvtorch.density.algebra import ShiftedSystem
 from jvtorch.density.integral import Integrand
-from jvtorch.density.logistic import log_expected_sigmoid
 from jvtorch.density.parameters import Population
 from jvtorch.density.posterior import LADDER
 from jvtorch.density.pyro_models import sample_subjects
 from jvtorch.density.quadrature import stretched_rule, wide_grid
-from jvtorch.tensors import map_tensors
 
 COUNTS = [0, 1, 2, 500, 5, 3]
 MARKER = {"mean[Intercept]": 4, "mean[t]": -0.3, "mean[dose]": 0.5, "log_variance[Intercept]": -0.4}
@@ -96,8 +95,8 @@ def brute_force(blueprint, cohort, structure, population, subject):
 
 def collapsed(reduced, population, rung):
     nodes, steps, dtype = LADDER[rung]
-    subjects = map_tensors(lambda tensor: tensor.to(dtype), reduced.subjects)
-    integrand = Integrand(reduced.structure.form, reduced.structure.coefficients(population), subjects)
+    subjects = reduced.subjects.ready(dtype)
+    integrand = Integrand(reduced.structure.form(), reduced.structure.coefficients(population), subjects)
     return integrand.integrate(*stretched_rule(nodes, steps, dtype).place(integrand))
 
 
@@ -106,7 +105,7 @@ def test_integral_and_subject_effects_equal_brute_force(name):
     blueprint, cohort, reduced, population = make_case(name)
     grids = [brute_force(blueprint, cohort, reduced.structure, population, subject) for subject in range(len(COUNTS))]
     expected = [log_weights.logsumexp(0) for _, log_weights in grids]
-    integrand = Integrand(reduced.structure.form, reduced.structure.coefficients(population), reduced.subjects)
+    integrand = Integrand(reduced.structure.form(), reduced.structure.coefficients(population), reduced.subjects)
     np.testing.assert_allclose(integrand.integrate(*wide_grid(integrand, 150))[0], expected, atol=2e-5, rtol=0)
     np.testing.assert_allclose(collapsed(reduced, population, 6)[0], expected, atol=2e-5, rtol=0)
     np.testing.assert_allclose(collapsed(reduced, population, 3)[0], expected, atol=1e-3, rtol=0)
@@ -125,7 +124,7 @@ def test_integral_and_subject_effects_equal_brute_force(name):
 def test_gradient_equals_finite_differences(name):
     _, _, reduced, population = make_case(name)
     leaves = Population(*(field.clone().requires_grad_() for field in population))
-    gradients = torch.autograd.grad(collapsed(reduced, leaves, 7).sum(), leaves)
+    gradients = torch.autograd.grad(collapsed(reduced, leaves, 7).sum(), leaves, materialize_grads=True)
     generator = torch.Generator().manual_seed(0)
     for index, (field, gradient) in enumerate(zip(population, gradients, strict=True)):
         step = 1e-6 * torch.randn(field.shape, generator=generator, dtype=torch.float64) * field.abs().clamp(max=1)

@@ -1,8 +1,8 @@
 """The command against reference posteriors from other samplers."""
 
-import numpy as np
 import pandas as pd
 import pytest
+from helpers import assert_matches
 
 import jvtorch as jv
 from jvtorch.cli import main
@@ -29,10 +29,8 @@ def _no_report(monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_hmc_matches(case, shared, tmp_path, capsys):
     status, found, expected = run(shared, case, tmp_path)
-    allowed = np.maximum(4 * np.hypot(found["mcse_mean"], expected["mcse_mean"]), 0.1 * expected["sd"])
     assert status == 0
-    assert ((found["mean"] - expected["mean"]).abs() <= allowed).all()
-    assert (found["sd"] / expected["sd"]).between(0.85, 1.15).all()
+    assert_matches(found, expected)
     led = jv.load(tmp_path / "fit.jvt").prior_led
     if case == "hrs_like_vague":
         assert {"outcome[b0]", "outcome[b1]", "outcome[b2]"} <= set(led)

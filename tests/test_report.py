@@ -32,7 +32,7 @@ def test_every_plot_is_labelled_in_the_users_terms(paper, paper_fit):
         assert isinstance(figure, Figure)
         assert phrase in words(figure)
         assert "recall" in words(figure)
-    assert "odds ratio of w = 1" in words(jv.plots.odds_ratios(paper_fit))
+    assert "odds ratio of w = 1" in words(jv.plots.forest(paper_fit))
     assert "outcome[variance]" in words(jv.plots.traces(paper_fit))
     assert "risk of w = 1" in words(jv.plots.risk_history(paper_fit, paper.head(10)))
     assert "predicted risk" in words(

@@ -10,7 +10,6 @@ from jvtorch.density.effects import draw_deviations
 from jvtorch.density.integral import Integrand
 from jvtorch.density.parameters import Population
 from jvtorch.density.quadrature import stretched_rule
-from jvtorch.tensors import map_tensors
 
 CHUNK_ENTRIES = 130_000  # draws times nodes times subjects
 PLACEMENT_STEPS = 4
@@ -18,19 +17,23 @@ EFFECT_NODES = 21
 
 
 def integrands(
-    reduced: Reduced, population: Population, nodes: int, with_outcome: bool = True, dtype: torch.dtype = torch.float64
+    reduced: Reduced,
+    population: Population,
+    nodes: int,
+    with_outcome: bool = True,
+    dtype: torch.dtype = torch.float64,
+    count: int = 0,
 ) -> Iterator[tuple[slice, Integrand]]:
-    """Each chunk's subjects, and their integrand at every draw."""
-    structure = reduced.structure
-    form = structure.form if with_outcome else structure.form._replace(family=None)
+    """Each chunk's subjects, and their integrand at every draw. `count` draws of the effects may follow for each."""
+    structure, subjects = reduced.structure, reduced.subjects
+    form = structure.form() if with_outcome else structure.form().without_outcome()
     coefficients = structure.coefficients(population)
-    size = max(8, CHUNK_ENTRIES // (nodes * len(population.mean)))
-    for start in range(0, len(reduced.subjects.visits), size):
+    rows = int(subjects.visits.mean()) if subjects.padding() else 0
+    each = max(form.points * (nodes if form.random_variance else 1), count) + rows
+    size = max(8 // form.points, 1, CHUNK_ENTRIES // (each * len(population.mean)))
+    for start in range(0, len(subjects.visits), size):
         chunk = slice(start, start + size)
-        yield (
-            chunk,
-            Integrand(form, coefficients, map_tensors(lambda each: each.to(dtype), reduced.subjects.select(chunk))),
-        )
+        yield chunk, Integrand(form, coefficients, subjects.select(chunk).ready(dtype))
 
 
 def effect_draws(
@@ -48,6 +51,6 @@ def effect_draws(
     maps, draws, nodes = reduced.structure.parametrisation, len(population.mean), max(nodes, EFFECT_NODES)
     shifts = (torch.arange(draws, dtype=torch.float64) * 0.6180339887 + 0.5) % 1 - 0.5
     rule, centre = stretched_rule(nodes, PLACEMENT_STEPS, dtype, shifts), maps.user_centre(population)
-    for chunk, integrand in integrands(reduced, population, max(nodes, count), with_outcome, dtype):
+    for chunk, integrand in integrands(reduced, population, nodes, with_outcome, dtype, count):
         deviations = draw_deviations(integrand, rule, count, torch.Generator().manual_seed(0))
         yield chunk, centre[:, None, None] + deviations.double() @ maps.effect_basis.T

@@ -1,7 +1,5 @@
 """The two-stage fits and the summary measures that the joint model is compared with."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import torch
@@ -9,13 +7,16 @@ from torch import Tensor
 
 from jvtorch.analysis.chunks import effect_draws
 from jvtorch.analysis.least_squares import SubjectRegression
+from jvtorch.analysis.regressions import regress
 from jvtorch.blueprint import Blueprint
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.density.parameters import Population
 from jvtorch.errors import InputError
 from jvtorch.pilot import MarkerMode, fit_marker, scale_outcome
+from jvtorch.wald import NORMAL_QUANTILE
 
 COLUMNS = ["estimate", "se", "2.5%", "97.5%", "subjects"]
+PER_SD = ", per SD"
 MODE_SUBJECTS = 20_000  # more would not move the empirical Bayes estimates
 
 
@@ -26,14 +27,14 @@ def two_stage(encoding: Encoding, cohort: Cohort, knots: dict[str, list[float]] 
     mode = fit_marker(encoding, cohort, MODE_SUBJECTS)
     blueprint = scale_outcome(mode, cohort, knots)
     regression = SubjectRegression(blueprint, cohort)
-    names = [f"outcome[{name}]" for name in blueprint.outcome_terms()[1]]
+    names = blueprint.outcome_terms()[1]
     designs = {
         "least squares": _least_squares_design(blueprint, cohort, mode, regression),
         "empirical Bayes": _empirical_bayes_design(blueprint, cohort, mode),
     }
-    tables = {method: _logistic(design, cohort.outcome, names) for method, design in designs.items()}
+    tables = {method: _second_stage(blueprint, cohort, design, names) for method, design in designs.items()}
 
-    is_observed = ~blueprint.maps.outcome_is_latent.bool()
+    is_observed = ~blueprint.maps.outcome_is_latent[: len(names)].bool()
     adjusters = designs["empirical Bayes"][:, is_observed]
     observed = [name for name, keep in zip(names, is_observed, strict=True) if keep]
     mean, measures = _summary_measures(cohort, regression, encoding.time)
@@ -42,7 +43,7 @@ def two_stage(encoding: Encoding, cohort: Cohort, knots: dict[str, list[float]] 
         used = pair[pair.isfinite().all(1) & cohort.outcome.isfinite()]
         if len(used) > 2:
             design = torch.cat([(pair - used.mean(0)) / used.std(0), adjusters], 1)
-            tables[method] = _logistic(design, cohort.outcome, [f"{method}, per SD", "mean, per SD", *observed])
+            tables[method] = _second_stage(blueprint, cohort, design, [f"{method}{PER_SD}", f"mean{PER_SD}", *observed])
     return pd.concat(tables, names=["method", "parameter"])
 
 
@@ -57,7 +58,9 @@ def _least_squares_design(
     squares = regression.total(residuals.square()).maximum(mode.reduced.subjects.floor * maps.log_variance_origin.exp())
     covariates = blueprint.standard_covariates(cohort.covariates)
     design = predictor.design(maps.twins @ mean + deviations, (squares / regression.freedom).log(), covariates)
-    return design.where(((regression.freedom > 0) & (regression.rank == deviations.shape[1]))[:, None], torch.nan)
+    return design.where(
+        ((regression.freedom >= maps.random_variance) & (regression.rank == deviations.shape[1]))[:, None], torch.nan
+    )
 
 
 def _empirical_bayes_design(blueprint: Blueprint, cohort: Cohort, mode: MarkerMode) -> Tensor:
@@ -95,30 +98,23 @@ def _summary_measures(
     return mean, measures
 
 
-def _logistic(design: Tensor, outcome: Tensor, names: list[str]) -> pd.DataFrame:
-    used = design.isfinite().all(1) & outcome.isfinite()
-    estimate, se = logistic_regression(design[used].numpy(), outcome[used].numpy())
-    table = np.column_stack([estimate, se, estimate - 1.959964 * se, estimate + 1.959964 * se])
-    return pd.DataFrame(table, names, COLUMNS[:4]).assign(subjects=int(used.sum()))
+def _second_stage(blueprint: Blueprint, cohort: Cohort, design: Tensor, columns: list[str]) -> pd.DataFrame:
+    family, used = blueprint.maps.family, design.isfinite().all(1) & cohort.outcome.isfinite()
+    kept = [index for index, name in enumerate(columns) if name != "Intercept" or not family.hides_intercept]
+    classes = [f"[{level}]" for level in blueprint.encoding.outcome_levels[1:]] if family.predictors > 1 else [""]
+    names = [
+        f"{name} {level}".strip() if name.endswith(PER_SD) else f"outcome{level}[{name}]"
+        for level in classes
+        for name in map(columns.__getitem__, kept)
+    ]
+    data = (each[used].numpy() for each in (design[:, kept], cohort.outcome, cohort.exposure))
+    estimate, se = (each.T.flatten() for each in regress(blueprint.encoding.model.family, *data))
+    if len(estimate) != len(names):  # a class has no subject with enough visits
+        estimate = se = np.full(len(names), np.nan)
+    return wald_table(estimate, se, names, int(used.sum()))
 
 
-def logistic_regression(
-    design: np.ndarray, outcome: np.ndarray, offset: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Estimates and standard errors by statsmodels; NaN where no maximum exists."""
-    from statsmodels.genmod.families import Binomial
-    from statsmodels.genmod.generalized_linear_model import GLM
-
-    nothing = np.full(design.shape[1], np.nan)
-    if len(design) <= design.shape[1]:
-        return nothing, nothing
-    orthonormal, triangle = np.linalg.qr(design)  # uncentred columns would defeat the solver's rank test
-    if (np.abs(triangle.diagonal()) <= 1e-11 * np.linalg.norm(design, axis=0)).any():
-        return nothing, nothing
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        found = GLM(outcome, orthonormal, Binomial(), offset=offset).fit()
-        if not found.converged or found.deviance < 1e-6:
-            return nothing, nothing
-        back = np.linalg.inv(triangle)
-        return back @ found.params, np.sqrt(np.diag(back @ found.cov_params() @ back.T))
+def wald_table(estimate: np.ndarray, se: np.ndarray, names: list[str], subjects: int) -> pd.DataFrame:
+    """A method's rows in a table of comparators."""
+    table = np.column_stack([estimate, se, estimate - NORMAL_QUANTILE * se, estimate + NORMAL_QUANTILE * se])
+    return pd.DataFrame(table, names, COLUMNS[:4]).assign(subjects=subjects)

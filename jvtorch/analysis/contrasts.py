@@ -1,4 +1,4 @@
-"""Odds ratios between two settings of the outcome's predictors, through splines and interactions."""
+"""Ratios or differences between two settings of the outcome's predictors, through splines and interactions."""
 
 import math
 import numbers
@@ -26,13 +26,15 @@ class Contrasts:
 
     def __init__(self, result: Result) -> None:
         self.blueprint, self.encoding = result.blueprint, result.blueprint.encoding
-        predictor, names = self.blueprint.outcome_terms()
+        predictor = self.blueprint.outcome_terms()[0]
         if predictor is None or self.encoding.covariates is None:
             raise InputError("This model has no outcome, so it has no effects to contrast.")
         self.predictor, self.levels = predictor, self.encoding.covariates.levels
-        self.coefficients = result.draws.flatten(0, 1)[:, -len(names) :]
         self.predictors = variables(self.encoding.model.outcome_terms)
         maps, population = self.blueprint.maps, result.population()
+        self.family, self.coefficients = maps.family, maps.user_outcome(population)
+        self.is_ratio = self.family.effect_scale.endswith("ratio")
+        self.measure = "ratio" if self.is_ratio else "difference"
         self.centre = maps.user_centre(population).mean(0)
         self.covariance = maps.effect_basis @ population.covariance.mean(0) @ maps.effect_basis.T
 
@@ -113,16 +115,25 @@ class Contrasts:
         return effects
 
     def differences(self, settings: list[Mapping[str, Any]], against: Mapping[str, Any]) -> np.ndarray:
-        """The posterior median and 95% interval of g at each setting less g at `against`, (settings, 3)."""
+        """The median and 95% interval of g at each setting less g at `against`, (settings, predictors, 3)."""
         design = self.design([*settings, against])
-        return np.quantile(((design[:-1] - design[-1]) @ self.coefficients.T).numpy(), [0.5, 0.025, 0.975], axis=1).T
+        draws = (self.coefficients @ (design[:-1] - design[-1]).T).numpy()
+        return np.quantile(draws, [0.5, 0.025, 0.975], axis=0).T
 
-    def ratio(self, pairs: Mapping[str, Any], at: Mapping[str, Any]) -> dict[str, Any]:
-        """One row of a table of odds ratios."""
+    def rows(self, pairs: Mapping[str, Any], at: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """A row of a table of effects for each linear predictor."""
         first, second = ({**at, **{name: pair[side] for name, pair in pairs.items()}} for side in (0, 1))
+        table = self.differences([first], second)[0]
         with np.errstate(over="ignore"):
-            ratios = np.exp(self.differences([first], second)[0])
-        return dict(zip(("ratio", "2.5%", "97.5%"), ratios, strict=True)) | {"scale": "odds ratio"}
+            table = np.exp(table) if self.is_ratio else table
+        names = (self.measure, "2.5%", "97.5%")
+        return [dict(zip(names, row, strict=True)) | {"scale": self.family.effect_scale} for row in table]
+
+    def index(self, labels: Any, name: str) -> pd.Index:
+        """For a row per label and linear predictor. A nominal outcome's are its classes, against the first."""
+        if self.family.predictors == 1:
+            return pd.Index(labels, name=name)
+        return pd.MultiIndex.from_product([labels, self.encoding.outcome_levels[1:]], names=[name, "class"])
 
 
 def _without(at: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
@@ -142,7 +153,8 @@ def contrast(result: Result, pairs: Mapping[str, Any], at: Mapping[str, Any] | N
         raise InputError(f"{both.pop()} is both contrasted and held fixed by `at`.")
     words = [f"{name} {_show(pair[0])} vs {_show(pair[1])}" for name, pair in pairs.items()]
     words += [f"at {name} = {_show(value)}" for name, value in (at or {}).items()]
-    return pd.DataFrame([Contrasts(result).ratio(pairs, at or {})], pd.Index([", ".join(words)], name="contrast"))
+    contrasts = Contrasts(result)
+    return pd.DataFrame(contrasts.rows(pairs, at or {}), contrasts.index([", ".join(words)], "contrast"))
 
 
 def effects(
@@ -165,12 +177,9 @@ def effects(
             mean, sd = contrasts.moments(name)
             steps = {name: (mean + sd, mean, f"1 population SD of {name} ({sd:.3g}) above its mean")}
         for key, (value, against, per) in steps.items():
-            rows[key] = contrasts.ratio({name: (value, against)}, _without(at, name)) | {
-                "per": per,
-                "value": value,
-                "against": against,
-            }
-    return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="predictor"))
+            ends = {"per": per, "value": value, "against": against}
+            rows[key] = [row | ends for row in contrasts.rows({name: (value, against)}, _without(at, name))]
+    return pd.DataFrame([row for each in rows.values() for row in each], contrasts.index(list(rows), "predictor"))
 
 
 def effect_curve(result: Result, name: str, at: Mapping[str, Any] | None) -> pd.DataFrame:
@@ -186,4 +195,6 @@ def effect_curve(result: Result, name: str, at: Mapping[str, Any] | None) -> pd.
     mean, held = contrasts.moments(name)[0], _without(at, name)
     grid = np.union1d(np.linspace(low, high, CURVE_POINTS), [mean])
     table = contrasts.differences([held | {name: value} for value in grid], held | {name: mean})
-    return pd.DataFrame(table, pd.Index(grid, name=name), ["log_odds", "2.5%", "97.5%"])
+    return pd.DataFrame(
+        table.reshape(-1, 3), contrasts.index(grid, name), [contrasts.family.linear_name, "2.5%", "97.5%"]
+    )

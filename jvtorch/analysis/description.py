@@ -63,8 +63,12 @@ def describe(
         require_count("min_visits", min_visits, 0)
     included = counts >= (min_visits or 0)
     factors = {
-        name for design in (encoding.fixed, encoding.random, encoding.covariates) if design for name in design.levels
+        name
+        for design in (encoding.fixed, encoding.random, encoding.variance, encoding.covariates)
+        if design
+        for name in design.levels
     }
+    factors |= set(encoding.model.response_variables[-1:] if len(encoding.outcome_levels) > 2 else ())
     by_visit = pd.concat(
         [tables.visits.reset_index(drop=True), extra.drop(columns=tables.visits.columns, errors="ignore")], axis=1
     )

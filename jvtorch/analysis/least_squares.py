@@ -5,7 +5,8 @@ from torch import Tensor
 
 from jvtorch.blueprint import Blueprint
 from jvtorch.data.cohort import Cohort
-from jvtorch.density.reduction import RANK_TOLERANCE, length_blocks, pad
+from jvtorch.density.reduction import RANK_TOLERANCE, length_blocks
+from jvtorch.density.series import pad
 
 
 class SubjectRegression:
@@ -17,7 +18,7 @@ class SubjectRegression:
         self.design = cohort.random @ self.basis
         self.inverse, self.rank = torch.zeros_like(self.design), torch.zeros_like(self.counts)
         starts, rows = self.counts.cumsum(0) - self.counts, torch.arange(len(self.owner))
-        for block in length_blocks(self.counts, self.design.shape[1]):
+        for block in length_blocks(self.counts, self.design.shape[1] + 1):
             places, mask = pad(rows, starts[block], self.counts[block])
             padded = self.design[places] * mask[:, :, None]
             inverse = torch.linalg.pinv(padded, rtol=RANK_TOLERANCE).mT

@@ -24,10 +24,16 @@ def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
     population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, LEAST_DRAWS, MOST_DRAWS)))
     dtype = result.run.dtype
     rule, table = stretched_rule(nodes, PLACEMENT_STEPS, dtype), np.empty((size, 4))
-    for chunk, integrand in integrands(result.blueprint.reduce(cohort), population, nodes, dtype=dtype):
+    for chunk, integrand in integrands(result.reduce(cohort), population, nodes, dtype=dtype):
         deviation, log_weights = rule.place(integrand)
-        joint = integrand.integrate(deviation, log_weights).T.numpy()
-        marker = (integrand.log_marker(integrand.node(deviation)) + log_weights).logsumexp(1) + integrand.log_constant()
+        selection = integrand.log_selection(rule.place)
+        joint = (integrand.integrate(deviation, log_weights) - selection).T.numpy()
+        if integrand.form.truncated:
+            marker = integrand.at_entry(with_marker=True).integrate(deviation, log_weights) - selection
+        else:
+            marker = (integrand.log_marker(integrand.node(deviation)) + log_weights).logsumexp(
+                1
+            ) + integrand.log_constant()
         smoothed, pareto_k = smooth_weights(-joint)
         flat = np.ptp(joint, axis=1) < 1e-3  # a subject with no data has no tail to fit
         smoothed[flat], pareto_k[flat] = -np.log(joint.shape[1]), 0
@@ -60,12 +66,16 @@ def summarise_loo(pointwise: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame([row | {"p_loo": pointwise["p_loo"].sum(), "high_pareto_k": high}], ["loo"])
 
 
-def require_same_data(cohorts: Mapping[str, Cohort]) -> None:
-    """Densities compare only if they are of the same numbers."""
+def require_same_data(cohorts: Mapping[str, Cohort], kinds: Mapping[str, str]) -> None:
+    """Densities compare only if they are of the same numbers. `kinds` has each fit's `Family.kind`."""
     (first_name, first), *others = cohorts.items()
 
     def marker(cohort: Cohort) -> np.ndarray:
         return cohort.marker.numpy()[np.lexsort([cohort.marker.numpy(), cohort.tables.owner])]
+
+    def measure(name: str) -> object:
+        """Classes and counts have probabilities, but numbers and times have densities."""
+        return cohorts[name].exposure.nan_to_num(-1).tolist() if kinds[name] == "survival" else kinds[name] == "number"
 
     for name, other in others:
         same = {
@@ -75,6 +85,7 @@ def require_same_data(cohorts: Mapping[str, Cohort]) -> None:
             "outcomes (a missing covariate leaves an outcome out)": first.outcome.nan_to_num(-1).equal(
                 other.outcome.nan_to_num(-1)
             ),
+            "kind of outcome, or its times": measure(first_name) == measure(name),
         }
         for what, agrees in same.items():
             if not agrees:

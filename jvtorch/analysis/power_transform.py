@@ -49,9 +49,7 @@ def power_sensitivity(
     @cache
     def log_likelihood(power: float) -> float:
         """Of the untransformed marker, at the marker model's mode."""
-        encoding, cohort = read_cohort(
-            replace(_with_power(model, power), outcome=None, reference=_marker_reference(model)), visits, subjects
-        )
+        encoding, cohort = read_cohort(_with_power(model, power), visits, subjects)
         mode = fit_marker(encoding, cohort, LIKELIHOOD_SUBJECTS)
         jacobian = len(positive) * math.log(abs(power) or 1) + (power - 1) * np.log(positive).sum()
         if zeros:  # a zero stands for anything below half a rounding step, where the slope is finite on average
@@ -82,11 +80,7 @@ def power_sensitivity(
         tables[power] = table.assign(
             marker_log_likelihood=log_likelihood(power), recommended=power == best, converged=not result.problems
         )
-    return pd.concat(tables, names=["power", "predictor"])
-
-
-def _marker_reference(model: Specification) -> dict[str, object]:
-    return {name: level for name, level in model.reference.items() if name in model.visit_variables}
+    return pd.concat(tables, names=["power"])
 
 
 def _written_power(response: Factor) -> float:
@@ -118,5 +112,6 @@ def _with_power(model: Specification, power: float) -> Specification:
         )
 
     terms = [":".join(map(text, term)) or "1" for term in model.outcome_terms]
+    terms += [f"offset({text(factor).strip('{}')})" for factor in model.offsets]
     outcome = f"{str(model.outcome).split('~')[0]} ~ 0 + {' + '.join(terms)}"
     return replace(model, marker=f"{left} ~{model.marker.split('~', 1)[1]}", outcome=outcome, priors={}, rounding=None)

@@ -1,33 +1,39 @@
 """Risks and marker forecasts for any subjects, from their marker history and covariates alone."""
 
+import math
+import numbers
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-import torch
 
-from jvtorch.analysis.chunks import PLACEMENT_STEPS, effect_draws, integrands
-from jvtorch.analysis.subject_effects import DRAWS_EACH, POPULATION_DRAWS, mean_and_interval
-from jvtorch.blueprint import Reduced
+from jvtorch.analysis.forecast import forecast
+from jvtorch.analysis.risks import risks
 from jvtorch.data import columns
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.data.specification import PICK, source_column
-from jvtorch.data.syntax import variables
 from jvtorch.data.tables import Tables, indexed_columns, match_subjects, tidy_tables, visit_columns
-from jvtorch.density.families import FAMILIES
-from jvtorch.density.quadrature import stretched_rule
+from jvtorch.density.families.survival import Survival
 from jvtorch.errors import InputError, require_known
 from jvtorch.result import Result
 
-RISK_DRAWS = 200
 HISTORY_ROWS = 500_000  # visits copied at once, since each landmark has its own history
 
 Times: TypeAlias = Sequence[Any] | pd.DataFrame | str | float
 
 
-def predict(result: Result, visits: pd.DataFrame, subjects: pd.DataFrame | None, times: Times | None) -> pd.DataFrame:
+def require_horizon(horizon: object) -> float:
+    """Refuse anything but a positive length of time."""
+    if not (isinstance(horizon, numbers.Real) and 0 < float(horizon) < math.inf):
+        raise InputError(f"`horizon` is a positive length of time; it is {horizon!r}.")
+    return float(horizon)
+
+
+def predict(
+    result: Result, visits: pd.DataFrame, subjects: pd.DataFrame | None, times: Times | None, horizon: float | None
+) -> pd.DataFrame:
     """See `Fit.predict`."""
     encoding = result.blueprint.encoding
     visits = indexed_columns(visits, "visits", encoding.model.subject)
@@ -40,30 +46,49 @@ def predict(result: Result, visits: pd.DataFrame, subjects: pd.DataFrame | None,
     for name in set(tables.date_columns) ^ set(result.data.date_columns):
         if any(table[name].notna().any() for table in (tables.visits, tables.subjects) if name in table):
             raise InputError(f"Column {name!r} holds dates in the fitted data or in these, but not in both.")
+    if isinstance(family := result.blueprint.maps.family, Survival):
+        if times is not None and horizon is None and not (isinstance(times, str) and times == "visits"):
+            return _survival_curves(result, encoding, visits, subjects, tables, times)
+        horizon = require_horizon(family.horizon if horizon is None else horizon)
+    elif horizon is not None:
+        raise InputError("`horizon` is for a survival outcome.")
     if times is None:
         if encoding.covariates is None:
             raise InputError("This model has no outcome to predict. Give `times` to forecast the marker.")
         cohort = encoding.cohort(tables)
-        return risks(result, cohort, result.blueprint.reduce(cohort))
-    if encoding.time is None:
+        window = None if horizon is None else _survived(encoding, cohort)[:, None] + [0, horizon]
+        return risks(result, cohort, result.reduce(cohort), window)
+    if (encoding.time if horizon is None else encoding.model.time) is None:
         raise InputError("Predicting at given times needs the model's `time` column.")
-    return _at_times(result, encoding, visits, subjects, tables, times)
+    return _at_times(result, encoding, visits, subjects, tables, times, horizon)
 
 
-def risks(result: Result, cohort: Cohort, reduced: Reduced) -> pd.DataFrame:
-    """Each subject's risk given its marker, averaged over the posterior, with that risk's 95% interval."""
-    nodes = max(result.run.nodes, 15)
-    rule = stretched_rule(nodes, PLACEMENT_STEPS, torch.float64)
-    family = FAMILIES[result.blueprint.encoding.model.family]
-    table = np.empty((len(cohort.counts), 3))
-    for chunk, integrand in integrands(reduced, result.population(RISK_DRAWS), nodes):
-        deviation, log_weights = rule.place(integrand)
-        node = integrand.node(deviation)
-        risk = family.log_expected(deviation.new_ones(()), *integrand.predictor_moments(node)).exp()
-        table[chunk] = mean_and_interval(((integrand.log_marker(node) + log_weights).softmax(1) * risk).sum(1))
-    table[cohort.covariates.isnan().any(1).numpy()] = np.nan
-    frame = pd.DataFrame(table, cohort.ids, ["risk", "2.5%", "97.5%"])
-    return frame.assign(visits=cohort.counts.numpy())
+def _survived(encoding: Encoding, cohort: Cohort) -> np.ndarray:
+    """The time that each subject is known to have reached: its entry, or its last visit."""
+    reached = cohort.exposure[:, 0].nan_to_num(0).numpy()
+    if encoding.model.time is not None:
+        np.fmax.at(reached, cohort.tables.owner, cohort.tables.visits[encoding.model.time].to_numpy())
+    return reached
+
+
+def _survival_curves(
+    result: Result,
+    encoding: Encoding,
+    visits: pd.DataFrame,
+    subjects: pd.DataFrame | None,
+    tables: Tables,
+    times: Times,
+) -> pd.DataFrame:
+    """The risk by each time, given a subject's whole history and its survival so far."""
+    model, cohort = encoding.model, encoding.cohort(tables)
+    owner, when, _ = _landmarks(tables, encoding, times, model.time or "time")
+    window = np.column_stack([_survived(encoding, cohort)[owner], when])
+    table = risks(result, cohort, result.reduce(cohort), window, owner)
+    table.index = pd.MultiIndex.from_arrays([table.index, when], names=[model.subject, model.time or "time"])
+    if model.time is None:
+        return table
+    markers = _at_times(result, encoding, visits, subjects, tables, times, None, with_risks=False).filter(like="marker")
+    return table.assign(**{str(name): column.array for name, column in markers.items()})
 
 
 def _at_times(
@@ -73,11 +98,13 @@ def _at_times(
     subjects: pd.DataFrame | None,
     tables: Tables,
     times: Times,
+    horizon: float | None,
+    with_risks: bool = True,
 ) -> pd.DataFrame:
     """Treat each subject at each time as a subject of its own, whose history ends there."""
     model, time = encoding.model, str(encoding.time)
-    needed = variables(model.marker_terms + model.random_terms)
-    owner, when, future = _landmarks(tables, encoding, times)
+    needed = model.marker_predictors
+    owner, when, future = _landmarks(tables, encoding, times, time)
     can_forecast = all(name in future or name not in encoding.varying for name in needed)
     if not can_forecast and encoding.covariates is None:
         lacking = [name for name in needed if name not in future and name in encoding.varying]
@@ -88,19 +115,23 @@ def _at_times(
     unpicked = [name for name in model.covariates if not PICK.fullmatch(name)]
     constant = list(dict.fromkeys([*unpicked, *steady, *filter(None, [model.until_column])]))
     per_subject = tidy_tables(model, visits, subjects, constant, encoding.text_columns).subjects
+    entry = None if encoding.outcome is None or horizon is None else encoding.outcome.exposure(tables.subjects)[:, 0]
     history = _History(encoding, visits, subjects, tables)
     parts = []
     for chosen in _groups(history.counts[owner]):
         cohort = encoding.cohort(history.up_to(owner[chosen], when[chosen], per_subject))
-        reduced = result.blueprint.reduce(cohort)
+        reduced = result.reduce(cohort)
         part = pd.DataFrame({"visits": cohort.counts.numpy()})
-        if encoding.covariates is not None:
-            part = risks(result, cohort, reduced).reset_index(drop=True)
+        if encoding.covariates is not None and with_risks:
+            window = (
+                None if entry is None else np.fmax(entry[owner[chosen]], when[chosen]).clip(0)[:, None] + [0, horizon]
+            )
+            part = risks(result, cohort, reduced, window).reset_index(drop=True)
         if can_forecast:
             rows = per_subject.iloc[owner[chosen]].assign(
                 **{name: column.array[chosen] for name, column in future.items()}
             )
-            part[["marker", "marker_lower", "marker_upper"]] = _forecast(result, reduced, rows[needed])
+            part[["marker", "marker_lower", "marker_upper"]] = forecast(result, cohort, reduced, rows[needed])
         parts.append(part)
     shown = pd.to_datetime(when, unit="D").round("s") if time in tables.date_columns else when
     return pd.concat(parts).set_axis(
@@ -135,18 +166,16 @@ class _History:
         return tidy_tables(self.model, rows, subjects, self.model.covariates)
 
 
-def _landmarks(tables: Tables, encoding: Encoding, times: Times) -> tuple[np.ndarray, np.ndarray, pd.DataFrame]:
+def _landmarks(
+    tables: Tables, encoding: Encoding, times: Times, time: str
+) -> tuple[np.ndarray, np.ndarray, pd.DataFrame]:
     """Each prediction's subject and time, sorted, and what is known of the marker's predictors there."""
-    time, size = str(encoding.time), len(tables.subjects)
+    size = len(tables.subjects)
     if isinstance(times, pd.DataFrame):
         given = indexed_columns(times, "times", encoding.model.subject)
         require_known("column in `times`:", [time], given.columns)
         owner = match_subjects(tables.subjects.index, given[encoding.model.subject])
-        names = [
-            name
-            for name in dict.fromkeys([time, *variables(encoding.model.marker_terms + encoding.model.random_terms)])
-            if name in given
-        ]
+        names = [name for name in dict.fromkeys([time, *encoding.model.marker_predictors]) if name in given]
         future = pd.DataFrame({name: columns.tidy(given[name], name in encoding.text_columns) for name in names})
     elif isinstance(times, str) and not columns.is_iso_date(times):
         require_known("value of `times`", [times], ["visits"])
@@ -168,27 +197,3 @@ def _landmarks(tables: Tables, encoding: Encoding, times: Times) -> tuple[np.nda
 def _groups(sizes: np.ndarray) -> Iterator[np.ndarray]:
     group = (sizes + 1).cumsum() // HISTORY_ROWS
     yield from np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(group)) + 1)
-
-
-def _forecast(result: Result, reduced: Reduced, rows: pd.DataFrame) -> np.ndarray:
-    """The mean and 95% interval of a new measurement at each subject's row, (subjects, 3)."""
-    maps, encoding = result.blueprint.maps, result.blueprint.encoding
-    known = rows.notna().all(axis=1).to_numpy(copy=True)
-    fixed, random = (
-        torch.full((len(rows), len(design.names)), torch.nan, dtype=torch.float64)
-        for design in (encoding.fixed, encoding.random)
-    )
-    fixed[known], random[known] = (
-        torch.from_numpy(design.matrix(rows[known])) for design in (encoding.fixed, encoding.random)
-    )
-    population = result.population(POPULATION_DRAWS)
-    mean, centre = maps.user_mean(population), maps.user_centre(population)[:, None, None, :-1]
-    count = len(mean) * DRAWS_EACH
-    strata = torch.randperm(count, generator=torch.Generator().manual_seed(0)).double()
-    noise = torch.special.ndtri((strata + 0.5) / count)[:, None]
-    table = np.empty((len(rows), 3))
-    for chunk, effects in effect_draws(reduced, population, DRAWS_EACH, False, result.run.nodes):
-        curve = ((mean @ fixed[chunk].T)[:, None] + ((effects[..., :-1] - centre) * random[chunk]).sum(3)).flatten(0, 1)
-        table[chunk] = mean_and_interval(curve + noise * (effects[..., -1].flatten(0, 1) / 2).exp())
-        table[chunk, 0] = curve.mean(0)
-    return table

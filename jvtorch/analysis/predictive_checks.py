@@ -1,5 +1,6 @@
 """Predictive checks: the paper's, which reuse each subject's fitted effects, and sharper ones on new subjects."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from jvtorch.analysis.chunks import EFFECT_NODES, PLACEMENT_STEPS, integrands
 from jvtorch.analysis.least_squares import SubjectRegression
-from jvtorch.analysis.simulation import Simulator, seeded
+from jvtorch.analysis.outcome_checks import OutcomeChecks
+from jvtorch.analysis.simulator import Simulator, seeded
 from jvtorch.blueprint import Blueprint
 from jvtorch.data.cohort import Cohort
+from jvtorch.density.algebra import dot
 from jvtorch.density.effects import draw_deviations
 from jvtorch.density.integral import Integrand
 from jvtorch.density.parameters import Population
@@ -34,33 +37,55 @@ class Checks:
     marker: pd.DataFrame
 
 
+Rows = dict[str, float]
+
+
 def posterior_checks(result: Result, cohort: Cohort, seed: int) -> Checks:
     """All the checks of a fit."""
     blueprint, population = result.blueprint, result.population(REPLICATES)
-    mean = blueprint.maps.user_mean(population).mean(0)
+    p_values, pairs = torch.zeros_like(cohort.outcome), []
     with seeded(seed) as random:
-        rows, overlay = _new_subject_checks(blueprint, cohort, population, mean, about_scale=False)
-        p_values, outcome_rows = _fitted_subject_checks(result, cohort, population, random)
+        simulator = Simulator(blueprint.without_outcome(), cohort, random)
+        statistics = _Statistics(blueprint, cohort, blueprint.maps.user_mean(population).mean(0))
+        overlay, observed = _Overlay(blueprint, cohort), statistics.shape(cohort.marker)
+        outcomes = OutcomeChecks(blueprint, cohort, random) if blueprint.encoding.outcome else None
+        # Under a survival outcome, who has which visits depends on the effects, so new subjects would not compare.
+        keeps_effects = blueprint.encoding.model.kind == "survival"
+        for draw, effects, tails in _fitted_effects(result, cohort, population, random):
+            p_values += tails / len(population.mean)
+            marker = overlay.add(simulator.draw(draw, effects if keeps_effects else None)[0].marker)
+            own, replicated = outcomes.compare(draw, effects) if outcomes else ({}, {})
+            pairs.append((observed | own, statistics.shape(marker) | replicated))
+    p_values[cohort.counts == 0] = torch.nan
     subjects = pd.DataFrame({"visits": cohort.counts.numpy(), "p_value": p_values.numpy()}, cohort.ids)
-    return Checks(_table(rows | outcome_rows), subjects, overlay)
+    return Checks(_table(pairs), subjects, overlay.table())
 
 
 def prior_checks(blueprint: Blueprint, cohort: Cohort, seed: int) -> Checks:
     """The data beside cohorts drawn from the prior."""
+    statistics, overlay = _Statistics(blueprint, cohort, blueprint.maps.mean_origin), _Overlay(blueprint, cohort)
+    name = "share with the event" if len(blueprint.encoding.outcome_levels) == 2 else "mean outcome"
+    observed, pairs = statistics.scale(cohort.marker) | {name: float(cohort.outcome.nanmean())}, []
     with seeded(seed) as random:
-        population = blueprint.draw_prior(REPLICATES, random)
-        rows, overlay = _new_subject_checks(blueprint, cohort, population, blueprint.maps.mean_origin, about_scale=True)
-    return Checks(_table(rows), None, overlay)
+        simulator, population = (
+            Simulator(blueprint, cohort, random, exact=False),
+            blueprint.draw_prior(REPLICATES, random),
+        )
+        for index in range(REPLICATES):
+            data, _ = simulator.draw(population.select(slice(index, index + 1)))
+            pairs.append((observed, statistics.scale(overlay.add(data.marker)) | {name: float(data.outcome.nanmean())}))
+    return Checks(_table(pairs), None, overlay.table())
 
 
-def _table(rows: dict[str, tuple[np.ndarray, np.ndarray]]) -> pd.DataFrame:
-    """From each statistic's observed value (one, or one per replicate) and its replicates."""
+def _table(pairs: list[tuple[Rows, Rows]]) -> pd.DataFrame:
+    """From the statistics of the data and of a replicate, at each draw."""
     table = {}
-    for name, (observed, replicated) in rows.items():
+    for name in pairs[0][0]:
+        observed, replicated = np.array([(own[name], other[name]) for own, other in pairs], float).T
         usable = np.isfinite(replicated - observed)
         if usable.sum() < 10:
             continue
-        observed, replicated = np.broadcast_to(observed, replicated.shape)[usable], replicated[usable]
+        observed, replicated = observed[usable], replicated[usable]
         excess = replicated - observed
         p_value = (excess > 0).mean() + (excess == 0).mean() / 2
         low, middle, high = np.quantile(replicated, [0.025, 0.5, 0.975])
@@ -128,33 +153,28 @@ def _correlation(first: Tensor, second: Tensor) -> float:
     return float(torch.stack([first, second]).corrcoef()[0, 1]) if len(first) > 2 else np.nan
 
 
-def _new_subject_checks(
-    blueprint: Blueprint, cohort: Cohort, population: Population, mean: Tensor, about_scale: bool
-) -> tuple[dict[str, tuple[np.ndarray, np.ndarray]], pd.DataFrame]:
-    statistics, simulator = _Statistics(blueprint, cohort, mean), Simulator(blueprint, cohort)
+class _Overlay:
+    """The densities of the observed marker and of the first replicates."""
 
-    def summarise(data: Cohort) -> dict[str, float]:
-        if not about_scale:
-            return statistics.shape(data.marker)
-        return statistics.scale(data.marker) | {"share with the event": float(data.outcome.nanmean())}
+    def __init__(self, blueprint: Blueprint, cohort: Cohort) -> None:
+        self.step, self.origin, self.name = (
+            blueprint.rounding,
+            cohort.marker.median(),
+            blueprint.encoding.marker.names[0],
+        )
+        self.edges = _bin_edges(cohort.marker, self.step)
+        self.densities = {"observed": _density(cohort.marker, self.edges)}
 
-    step, origin = blueprint.rounding, cohort.marker.median()
-    edges = _bin_edges(cohort.marker, step)
-    replicates, densities = [], {"observed": _density(cohort.marker, edges)}
-    for index in range(len(population.mean)):
-        data, _ = simulator.draw(population, index)
-        if step > 0:
-            data.marker.sub_(origin).div_(step).round_().mul_(step).add_(origin)
-        replicates.append(summarise(data))
-        if index < OVERLAID:
-            densities[f"replicate {index + 1}"] = _density(data.marker, edges)
-    rows = {
-        name: (np.array(value), np.array([each[name] for each in replicates]))
-        for name, value in summarise(cohort).items()
-    }
-    return rows, pd.DataFrame(
-        densities, pd.Index((edges[1:] + edges[:-1]) / 2, name=blueprint.encoding.marker.names[0])
-    )
+    def add(self, marker: Tensor) -> Tensor:
+        """Returns the replicate rounded like the data."""
+        if self.step > 0:
+            marker.sub_(self.origin).div_(self.step).round_().mul_(self.step).add_(self.origin)
+        if len(self.densities) <= OVERLAID:
+            self.densities[f"replicate {len(self.densities)}"] = _density(marker, self.edges)
+        return marker
+
+    def table(self) -> pd.DataFrame:
+        return pd.DataFrame(self.densities, pd.Index((self.edges[1:] + self.edges[:-1]) / 2, name=self.name))
 
 
 def _bin_edges(marker: Tensor, step: float) -> np.ndarray:
@@ -171,50 +191,32 @@ def _density(marker: Tensor, edges: np.ndarray) -> np.ndarray:
     return np.histogram(marker.numpy(), len(edges) - 1, (edges[0], edges[-1]))[0] / (len(marker) * np.diff(edges))
 
 
-def _fitted_subject_checks(
+def _fitted_effects(
     result: Result, cohort: Cohort, population: Population, random: np.random.Generator
-) -> tuple[Tensor, dict[str, tuple[np.ndarray, np.ndarray]]]:
-    """Each subject's chi-square p-value, and the outcome's counts in all and by decile of risk."""
-    reduced, maps = result.blueprint.reduce(cohort), result.blueprint.maps
-    predictor, nodes = reduced.structure.predictor, max(EFFECT_NODES, result.run.nodes)
+) -> Iterator[tuple[Population, Tensor, Tensor]]:
+    """Each draw, with one draw of every subject's (b, u) and the chi-square p-values (subjects,) there."""
+    reduced, maps = result.reduce(cohort), result.blueprint.maps
+    nodes, dtype = max(EFFECT_NODES, result.run.nodes), result.run.dtype
     generator = torch.Generator().manual_seed(int(random.integers(2**63)))
-    known, p_values, counts = cohort.outcome.isfinite(), torch.zeros_like(cohort.outcome), []
-    for fields in zip(*(field.split(DRAWS_TOGETHER) for field in population), strict=True):
-        draws = Population(*fields)
-        rule = stretched_rule(
-            nodes, PLACEMENT_STEPS, result.run.dtype, torch.from_numpy(random.random(len(draws.mean)) - 0.5)
-        )
-        linear = p_values.new_zeros(len(draws.mean), len(p_values))
-        for chunk, integrand in integrands(reduced, draws, nodes, dtype=result.run.dtype):
-            deviations = draw_deviations(integrand, rule, 1, generator, shared=False)[:, 0]
-            p_values[chunk] += _chi_square_tail(integrand, deviations).sum(0) / len(population.mean)
-            if predictor is not None:
-                effects = maps.user_centre(draws)[:, None] + deviations.double() @ maps.effect_basis.T
-                design = predictor.design(effects[..., :-1], effects[..., -1], reduced.subjects.covariates[:, chunk].T)
-                linear[:, chunk] = (design * maps.user_outcome(draws)[:, None]).sum(2)
-        if predictor is not None:
-            counts += [
-                _decile_counts(each.sigmoid().numpy(), cohort.outcome[known].numpy(), random)
-                for each in linear[:, known]
-            ]
-    p_values[cohort.counts == 0] = torch.nan
-    if predictor is None:
-        return p_values, {}
-    observed, replicated = np.stack(counts, 2)
-    rows = {f"events in risk decile {decile + 1}": (observed[decile], replicated[decile]) for decile in range(10)}
-    return p_values, {"events in all": (observed.sum(0), replicated.sum(0))} | rows
+    for start in range(0, len(population.mean), DRAWS_TOGETHER):
+        draws = population.select(slice(start, start + DRAWS_TOGETHER))
+        rule = stretched_rule(nodes, PLACEMENT_STEPS, dtype, torch.from_numpy(random.random(len(draws.mean)) - 0.5))
+        deviations = torch.empty(len(draws.mean), len(cohort.counts), maps.effects, dtype=dtype)
+        tails = torch.empty_like(deviations[..., 0])
+        for chunk, integrand in integrands(reduced, draws, nodes, dtype=dtype):
+            deviations[:, chunk] = draw_deviations(integrand, rule, 1, generator, shared=False)[:, 0]
+            tails[:, chunk] = _chi_square_tail(integrand, deviations[:, chunk])
+        for index, centre in enumerate(maps.user_centre(draws)):
+            effects = centre + deviations[index].double() @ maps.effect_basis.T
+            yield draws.select(slice(index, index + 1)), effects, tails[index]
 
 
 def _chi_square_tail(integrand: Integrand, deviations: Tensor) -> Tensor:
     """P(a replicate's discrepancy exceeds the data's) at effects (draws, subjects, q + 1)."""
-    own = torch.einsum("ijn,dnj->idn", integrand.subjects.random, deviations[..., :-1])
-    squares = integrand.squares[:, 0] + (torch.stack(integrand.residual)[:, :, 0] - own).square().sum(0)
-    discrepancy = squares * (-integrand.mu[:, 0] - deviations[..., -1]).exp()
-    return torch.special.gammaincc(integrand.subjects.visits.clamp(min=1) / 2, discrepancy / 2)
-
-
-def _decile_counts(risk: np.ndarray, outcome: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Observed and replicated events by decile of risk, (2, 10). Ties are broken at random."""
-    shuffled = random.permutation(len(risk))
-    order, decile = shuffled[risk[shuffled].argsort()], np.arange(len(risk)) * 10 // len(risk)
-    return np.stack([np.bincount(decile, events[order], 10) for events in (outcome, random.random(len(risk)) < risk)])
+    *coefficients, log_variance = deviations.permute(2, 0, 1)[:, :, None]
+    misfits = [
+        own - dot(row.unbind(), coefficients)
+        for own, row in zip(integrand.residual, integrand.marker.random, strict=True)
+    ]
+    discrepancy = (integrand.squares + dot(misfits, misfits)) * (-integrand.mu - log_variance).exp()
+    return torch.special.gammaincc(integrand.subjects.visits.clamp(min=1) / 2, discrepancy[:, 0] / 2)

@@ -1,71 +1,30 @@
-"""Simulate cohorts from the full Pyro model."""
+"""Fill a user's design with a simulated marker and outcome."""
 
 import ast
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import pyro
 import torch
-from torch import Tensor
 
+from jvtorch.analysis.simulator import Simulator, seeded
 from jvtorch.blueprint import Blueprint
 from jvtorch.data import columns
 from jvtorch.data.cohort import Cohort, Encoding, read_cohort
-from jvtorch.data.latent import choose_knots
-from jvtorch.data.specification import Specification
-from jvtorch.data.syntax import Factor, variable_nodes
-from jvtorch.data.tables import indexed_columns
-from jvtorch.density.expressions import evaluate
-from jvtorch.density.integral import Structure
+from jvtorch.data.inversion import invert
+from jvtorch.data.specification import PICK, Specification
+from jvtorch.data.tables import indexed_columns, tidy_tables, visit_columns
 from jvtorch.density.parameters import Population
-from jvtorch.density.pyro_models import sample_subjects
-from jvtorch.density.reduction import length_blocks, pad
 from jvtorch.errors import InputError, require_known
-from jvtorch.options import require_count
-from jvtorch.pilot import draft_blueprint
+from jvtorch.pilot import draft_blueprint, with_family
 from jvtorch.result import Result
 
-
-@contextmanager
-def seeded(seed: int | None) -> Iterator[np.random.Generator]:
-    """Pyro draws from torch's global generator, so seed that and put it back afterwards."""
-    if seed is not None:
-        require_count("seed", seed, 0, 2**63 - 1)
-    random = np.random.default_rng(seed)
-    with torch.random.fork_rng(devices=[]), pyro.validation_enabled(False), torch.no_grad():
-        torch.default_generator.manual_seed(int(random.integers(2**63)))
-        yield random
-
-
-class Simulator:
-    """Draws new subjects for a cohort's design. Use it inside `seeded`."""
-
-    def __init__(self, blueprint: Blueprint, cohort: Cohort) -> None:
-        self.cohort, self.effects = cohort, blueprint.maps.effects
-        self.structure = Structure(blueprint.maps, cohort.marker.new_zeros(0, 0), blueprint.outcome_terms()[0])
-        starts, rows = cohort.counts.cumsum(0) - cohort.counts, torch.arange(len(cohort.marker))
-        self.blocks = []
-        for block in length_blocks(cohort.counts, cohort.fixed.shape[1]):
-            places, mask = pad(rows, starts[block], cohort.counts[block])
-            self.blocks.append(
-                (block, places[mask], blueprint.padded(cohort, block)._replace(marker=None, outcome=None))
-            )
-
-    def draw(self, population: Population, index: int = 0) -> tuple[Cohort, Tensor]:
-        """A cohort from one of the population's draws, and its subjects' true (b, u), (subjects, q + 1)."""
-        chosen = Population(*(field[index : index + 1] for field in population))
-        marker, outcome = torch.empty_like(self.cohort.marker), torch.empty_like(self.cohort.outcome)
-        effects = marker.new_empty(len(outcome), self.effects)
-        for block, places, padded in self.blocks:
-            effects[block], values, outcome[block] = sample_subjects(self.structure, chosen, padded)
-            marker[places] = values[padded.mask]
-        return replace(
-            self.cohort, marker=marker, outcome=outcome.where(self.cohort.outcome.isfinite(), torch.nan)
-        ), effects
+OPTIONAL = ("random_corr", "residual_corr[")  # zero unless given
+POSITIVE = ("random_sd", "outcome_sd", "outcome_dispersion", "baseline[shape")
+ENDLESS = 1e100
 
 
 def simulate_values(
@@ -76,119 +35,147 @@ def simulate_values(
     seed: int | None,
 ) -> pd.DataFrame:
     """See `JointModel.simulate`."""
-    outcome = model.outcome_response.text if model.outcome_response else None
-    model = replace(model, reference={name: level for name, level in model.reference.items() if name != outcome})
-    frame, subjects = _with_stand_ins(model, visits, subjects)
-    encoding, cohort = read_cohort(model, frame, subjects)
+    try:
+        values = {str(name): float(value) for name, value in dict(values).items()}
+    except (TypeError, ValueError):
+        raise InputError("The values must be a mapping from parameter names to numbers.") from None
+    frame = _with_marker(model, visits, subjects)
+    model, stand_ins = _stand_in_outcome(model, frame, subjects, values)
+    others = subjects if subjects is None else subjects.drop(columns=list(stand_ins), errors="ignore")
+    encoding, cohort = read_cohort(model, frame.assign(**stand_ins), others)
+    design = _design_cohort(encoding, frame, subjects)
+    if model.kind == "survival":  # its scales come from the real times
+        cohort = replace(design, outcome=0 * design.outcome + 1)
     blueprint, population = at_values(encoding, cohort, values)
-    with seeded(seed):
-        return _fill(model, frame, Simulator(blueprint, cohort).draw(population)[0], ("0", "1"))
+    with seeded(seed) as random:
+        return _fill(encoding, frame, Simulator(blueprint, design, random).draw(population)[0])
 
 
 def simulate_fit(result: Result, visits: pd.DataFrame, subjects: pd.DataFrame | None, seed: int | None) -> pd.DataFrame:
     """See `Fit.simulate`."""
     encoding = result.blueprint.encoding
-    frame, subjects = _with_stand_ins(encoding.model, visits, subjects)
-    cohort = encoding.cohort(encoding.tables(frame, subjects, with_outcome=False))
-    cohort = replace(cohort, outcome=0 * cohort.covariates.sum(1))
+    frame = _with_marker(encoding.model, visits, subjects)
+    design, population = _design_cohort(encoding, frame, subjects), result.population()
     with seeded(seed) as random:
-        population = result.population()
-        drawn, _ = Simulator(result.blueprint, cohort).draw(population, int(random.integers(len(population.mean))))
-    return _fill(encoding.model, frame, drawn, encoding.outcome_levels or ("0", "1"))
+        index = int(random.integers(len(population.mean)))
+        drawn, _ = Simulator(result.blueprint, design, random).draw(population.select(slice(index, index + 1)))
+    return _fill(encoding, frame, drawn)
 
 
 def at_values(encoding: Encoding, cohort: Cohort, values: Mapping[str, float]) -> tuple[Blueprint, Population]:
     """A blueprint and a population for parameters given by name. Correlations left out are zero."""
-    try:
-        values = {name: float(value) for name, value in dict(values).items()}
-    except (TypeError, ValueError):
-        raise InputError("The values must be a mapping from parameter names to numbers.") from None
-    draft = draft_blueprint(encoding, cohort)
-    spread = values.get("log_variance[Intercept]", 0.0), values.get("random_sd[log_variance]", 1.0)
-    draft = replace(draft, knots=choose_knots(encoding.model.outcome_terms, *spread))
-    identity = torch.eye(len(draft.outcome_terms()[1]), dtype=torch.float64)
-    maps = draft.maps._replace(outcome_basis=identity, outcome_blur=0 * identity, outcome_is_latent=identity.diagonal())
-    names = draft.names
-    require_known("parameter", values, names)
-    if missing := [name for name in names if name not in values and not name.startswith("random_corr")]:
-        raise InputError(f"Simulating needs a value for {', '.join(missing)}.")
     for name, value in values.items():
-        if not math.isfinite(value) or (name.startswith("random_sd") and value <= 0):
+        out_of_range = (name.startswith(POSITIVE) and value <= 0) or (name == "residual_corr" and not 0 <= value < 1)
+        if not math.isfinite(value) or out_of_range:
             raise InputError(f"{name} cannot be {value}.")
+    blueprint = draft_blueprint(encoding, cohort)
+    if encoding.outcome is not None:
+        marker = blueprint.without_outcome()
+        groups = ("mean", "log_variance", "random", "residual")
+        own = {name: value for name, value in values.items() if name.startswith(groups)}
+        blueprint = with_family(blueprint, cohort, _population(marker, own))
+    return blueprint, _population(blueprint, values)
+
+
+def _population(blueprint: Blueprint, values: Mapping[str, float]) -> Population:
+    names = blueprint.names
+    require_known("parameter", values, names)
+    if missing := [name for name in names if name not in values and not name.startswith(OPTIONAL)]:
+        raise InputError(f"Simulating needs a value for {', '.join(missing)}.")
+    if (np.diff([values[name] for name in names if name.startswith("cutpoint")]) <= 0).any():
+        raise InputError("The cutpoints must increase.")
     try:
-        population = maps.restore(identity.new_tensor([[values.get(name, 0.0) for name in names]]))
+        return blueprint.maps.restore(blueprint.flat_mean.new_tensor([[values.get(name, 0.0) for name in names]]))
     except torch.linalg.LinAlgError:
-        raise InputError("The values of random_corr do not form a correlation matrix.") from None
-    return replace(draft, maps=maps), population
+        raise InputError("The values of random_corr or residual_corr do not form a correlation matrix.") from None
 
 
-def _with_stand_ins(
-    model: Specification, visits: pd.DataFrame, subjects: pd.DataFrame | None
-) -> tuple[pd.DataFrame, pd.DataFrame | None]:
-    """The design with harmless values in the columns to be simulated. A marker that is missing stays missing."""
+def _has(name: str, frame: pd.DataFrame, subjects: pd.DataFrame | None) -> bool:
+    return any(
+        isinstance(each, pd.DataFrame) and name in each and each[name].notna().any() for each in (frame, subjects)
+    )
+
+
+def _with_marker(model: Specification, visits: pd.DataFrame, subjects: pd.DataFrame | None) -> pd.DataFrame:
+    """The design with a harmless marker, which stays missing where it is, and with an end to each follow-up."""
     frame = indexed_columns(visits, "visits", model.subject).copy()
     name = model.marker_response.variables[0]
-    stand_in = _invert(model.marker_response, 1 + np.arange(len(frame)) / max(1, len(frame)))
+    stand_in = invert(model.marker_response, 1 + np.arange(len(frame)) / max(1, len(frame)))
     observed = columns.tidy(frame[name]).notna() if name in frame else np.False_
     frame[name] = np.where(observed, stand_in, np.nan) if observed.any() else stand_in
-    if model.outcome_response is not None:
-        if not isinstance(model.outcome_response.tree, ast.Name):
-            raise InputError(f"Simulating needs a column as the outcome, not {model.outcome_response.text}.")
-        outcome = model.outcome_response.text
-        frame[outcome] = pd.factorize(frame[model.subject])[0] % 2
-        subjects = subjects.drop(columns=outcome, errors="ignore") if isinstance(subjects, pd.DataFrame) else subjects
-    return frame, subjects
-
-
-def _fill(model: Specification, frame: pd.DataFrame, cohort: Cohort, levels: tuple[str, str]) -> pd.DataFrame:
-    marker = np.full(len(frame), np.nan)
-    marker[cohort.tables.rows] = _invert(model.marker_response, cohort.marker.numpy())
-    frame[model.marker_response.variables[0]] = marker
-    if model.outcome_response is not None:
-        codes = np.append(cohort.outcome.nan_to_num(-1).long(), -1)[cohort.tables.row_owner]
-        coded = pd.Series(levels, dtype="str")
-        if pd.to_numeric(coded, errors="coerce").notna().all():
-            coded = pd.to_numeric(coded)
-        frame[model.outcome_response.text] = coded.reindex(codes).array
+    duration = model.follow_up[1]
+    for factor in filter(None, [model.outcome_response, duration]):
+        if not isinstance(factor.tree, ast.Name) or PICK.fullmatch(factor.text):
+            raise InputError(f"Simulating needs a column as the outcome, not {factor.text}.")
+    if duration and not _has(duration.text, frame, subjects):
+        if model.time is None:
+            raise InputError(f"Simulating survival needs the end of each follow-up in {duration.text!r}, or a `time`.")
+        time = columns.require_numbers(visit_columns(model, frame, subjects, [model.time])[model.time])
+        frame[duration.text] = (
+            time.reindex(range(len(frame))).groupby(frame[model.subject].array).transform("max").array
+        )
     return frame
 
 
-def _invert(response: Factor, values: np.ndarray) -> np.ndarray:
-    """The column that gives these values of the formula's left side. Below a root's or power's range it is zero."""
-    node = response.tree
-    while not isinstance(node, ast.Name):
-        match node:
-            case ast.Call(func=ast.Name(id=name), args=[node]) if name in _INVERSES:
-                values = _INVERSES[name](values)
-            case ast.UnaryOp(op=ast.USub(), operand=node):
-                values = -values
-            case ast.BinOp(left=left, op=op, right=right) if (
-                type(op) in _UNDO and not variable_nodes(right) and (number := _number(right))
-            ):
-                node, values = left, _UNDO[type(op)](values, number)
-            case ast.BinOp(left=ast.Constant(value=float() as number), op=ast.Add() | ast.Mult() as op, right=node):
-                values = _UNDO[type(op)](values, number)
-            case _:
-                raise InputError(f"Cannot simulate through {response.text}. Make it a column of its own.")
-    return values
+def _stand_in_outcome(
+    model: Specification, frame: pd.DataFrame, subjects: pd.DataFrame | None, values: Mapping[str, float]
+) -> tuple[Specification, dict[str, object]]:
+    """The model to simulate from, and columns that let it read a design as if it were data."""
+    if model.outcome_response is None:
+        return model, {}
+    name, duration = model.outcome_response.text, model.follow_up[1]
+    model = replace(model, baseline="weibull") if duration else model
+    if duration and _has(name, frame, subjects):
+        return model, {}
+    number = pd.factorize(frame[model.subject])[0]
+    if model.kind not in ("ordinal", "nominal"):
+        model = replace(model, reference={column: level for column, level in model.reference.items() if column != name})
+        return model, {name: 1, duration.text: ENDLESS} if duration else {name: number % 2}
+    cuts = dict(match.groups() for each in values if (match := re.fullmatch(r"cutpoint\[(.*)\|(.*)\]", each)))
+    levels = list(model.levels or (set(cuts) - set(cuts.values())))
+    while not model.levels and levels and levels[-1] in cuts and len(levels) <= len(cuts):
+        levels.append(cuts[levels[-1]])
+    if not levels and _has(name, frame, subjects):
+        return model, {}
+    if not levels:
+        raise InputError(f"Simulating needs the classes of {name!r}. Give them as the model's `levels`.")
+    return replace(model, levels=levels), {name: pd.Categorical.from_codes(number % len(levels), levels)}
 
 
-def _number(node: ast.expr) -> float:
-    return float(evaluate(ast.unparse(node), {}))
+def _design_cohort(encoding: Encoding, frame: pd.DataFrame, subjects: pd.DataFrame | None) -> Cohort:
+    """The cohort to be filled, with an outcome of zero wherever one can be drawn. Real events keep their place."""
+    model = encoding.model
+    if model.follow_up[1] and model.outcome_response and _has(model.outcome_response.text, frame, subjects):
+        return encoding.cohort(encoding.tables(frame, subjects, with_outcome=True))
+    wanted = [*model.covariates, *(name for factor in filter(None, model.follow_up) for name in factor.variables)]
+    cohort = encoding.cohort(tidy_tables(model, frame, subjects, list(dict.fromkeys(wanted)), encoding.text_columns))
+    outcome = 0 * (cohort.covariates.sum(1) + cohort.exposure.sum(1))
+    if model.follow_up[1]:
+        outcome[cohort.exposure[:, 1] <= cohort.exposure[:, 0]] = torch.nan
+    return replace(cohort, outcome=outcome)
 
 
-_INVERSES: dict[str, Callable[..., np.ndarray]] = {
-    "I": np.positive,
-    "log": np.exp,
-    "log2": np.exp2,
-    "log10": lambda values: 10**values,
-    "log1p": np.expm1,
-    "sqrt": lambda values: values.clip(0) ** 2,
-}
-_UNDO: dict[type, Callable[..., np.ndarray]] = {
-    ast.Add: np.subtract,
-    ast.Sub: np.add,
-    ast.Mult: np.divide,
-    ast.Div: np.multiply,
-    ast.Pow: lambda values, power: np.power(values.clip(0 if power > 0 else 1e-12), 1 / power),
-}
+def _fill(encoding: Encoding, frame: pd.DataFrame, cohort: Cohort) -> pd.DataFrame:
+    model, tables = encoding.model, cohort.tables
+    marker = np.full(len(frame), np.nan)
+    marker[tables.rows] = invert(model.marker_response, cohort.marker.numpy())
+    if duration := model.follow_up[1]:
+        frame[duration.text] = np.append(cohort.exposure[:, 1], np.nan)[tables.row_owner]
+        if model.time is not None:
+            event_time = cohort.exposure[:, 1].where(cohort.outcome > 0, torch.inf).numpy()
+            marker[tables.rows[tables.visits[model.time].to_numpy() > event_time[tables.owner]]] = np.nan
+    frame[model.marker_response.variables[0]] = marker
+    if model.outcome_response is not None:
+        outcome = np.append(cohort.outcome, np.nan)[tables.row_owner]
+        frame[model.outcome_response.text] = _decode(outcome, encoding.outcome_levels, model.kind == "ordinal")
+    return frame
+
+
+def _decode(outcome: np.ndarray, levels: tuple[str, ...], ordered: bool) -> object:
+    if not levels:
+        return outcome
+    codes, coded = np.nan_to_num(outcome, nan=-1).astype(int), pd.Series(levels, dtype="str")
+    numbers = pd.to_numeric(coded, errors="coerce")
+    if numbers.notna().all():
+        return numbers.reindex(codes).array
+    return pd.Categorical.from_codes(codes, levels, ordered) if len(levels) > 2 else coded.reindex(codes).array

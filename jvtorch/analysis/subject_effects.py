@@ -6,18 +6,10 @@ import torch
 from torch import Tensor
 
 from jvtorch.analysis.chunks import effect_draws
-from jvtorch.blueprint import Blueprint
 from jvtorch.data.cohort import Cohort
 from jvtorch.result import Result
 
 POPULATION_DRAWS, DRAWS_EACH = 50, 16
-
-
-def named_effects(blueprint: Blueprint, effects: Tensor) -> dict[str, Tensor]:
-    """Every latent name's value, from (b, u) on the last axis."""
-    values = {name: effects[..., :-1] @ weights for name, weights in blueprint.coefficient_weights.items()}
-    log_variance = effects[..., -1]
-    return values | {"variance": log_variance.exp(), "sd": (log_variance / 2).exp(), "log_variance": log_variance}
 
 
 def mean_and_interval(draws: Tensor) -> np.ndarray:
@@ -32,14 +24,16 @@ def mean_and_interval(draws: Tensor) -> np.ndarray:
 def subject_effects(result: Result, cohort: Cohort) -> pd.DataFrame:
     """Posterior means and 95% intervals, given each subject's marker and outcome."""
     blueprint = result.blueprint
-    names = [*blueprint.coefficient_weights, "variance", "sd", "log_variance"]
+    names = list(blueprint.named_effects(cohort.marker.new_zeros(blueprint.maps.effects)))
+    if not names:
+        return pd.DataFrame({"visits": cohort.counts.numpy()}, cohort.ids)
     table = np.empty((len(cohort.counts), 3 * len(names)))
     population = result.population(POPULATION_DRAWS)
     for chunk, effects in effect_draws(
-        blueprint.reduce(cohort), population, DRAWS_EACH, True, result.run.nodes, result.run.dtype
+        result.reduce(cohort), population, DRAWS_EACH, True, result.run.nodes, result.run.dtype
     ):
         table[chunk] = np.hstack(
-            [mean_and_interval(draws) for draws in named_effects(blueprint, effects.flatten(0, 1)).values()]
+            [mean_and_interval(draws) for draws in blueprint.named_effects(effects.flatten(0, 1)).values()]
         )
     frame = pd.DataFrame(table, cohort.ids, [name + end for name in names for end in ("", "_lower", "_upper")])
     frame.insert(0, "visits", cohort.counts.numpy())
@@ -50,7 +44,7 @@ def fitted(result: Result, cohort: Cohort, effects: pd.DataFrame) -> pd.DataFram
     """The marker at each visit beside its posterior mean for the subject and for the population."""
     blueprint = result.blueprint
     mean = blueprint.maps.user_mean(result.population()).mean(0)
-    deviations = torch.tensor(effects[blueprint.effect_names[:-1]].to_numpy()) - blueprint.maps.twins @ mean
+    deviations = torch.tensor(effects[blueprint.coefficient_names].to_numpy(float)) - blueprint.maps.twins @ mean
     population = cohort.fixed @ mean
     own = population + (cohort.random * deviations[cohort.owner]).sum(1)
     time = blueprint.encoding.time

@@ -1,23 +1,26 @@
-"""Cross-validated accuracy of the predicted risks."""
+"""Predictions for held-out subjects."""
 
+import numbers
 import warnings
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from scipy.special import logit
 
-from jvtorch.analysis.comparators import logistic_regression
-from jvtorch.analysis.prediction import risks
+from jvtorch.analysis.kaplan_meier import censoring_curve
+from jvtorch.analysis.prediction import require_horizon
+from jvtorch.analysis.risks import risks
 from jvtorch.data.cohort import Cohort, Encoding
-from jvtorch.errors import ConvergenceWarning, InputError, require_known
+from jvtorch.errors import ConvergenceWarning, InputError
 from jvtorch.fitting import fit_frozen
 from jvtorch.options import Options, require_count
 from jvtorch.pilot import prepare
 
 
-def held_out_risks(encoding: Encoding, cohort: Cohort, folds: int, options: Options) -> pd.DataFrame:
-    """Each subject's risk from a fit to the other folds. Folds are by subject, and balanced on the outcome."""
+def held_out_risks(
+    encoding: Encoding, cohort: Cohort, folds: int, options: Options, landmark: float | None, horizon: float | None
+) -> pd.DataFrame:
+    """Each subject's prediction from a fit to the other folds. Folds are by subject, and balanced on the outcome."""
     if encoding.covariates is None:
         raise InputError("Cross-validation needs a model with an outcome.")
     outcome = cohort.outcome.numpy()
@@ -25,43 +28,56 @@ def held_out_risks(encoding: Encoding, cohort: Cohort, folds: int, options: Opti
     random = np.random.default_rng(options.seed)
     fold = np.empty(len(outcome), int)
     fold[np.lexsort([random.random(len(outcome)), outcome])] = np.arange(len(outcome)) % folds
-    # Units, knots and default priors are frozen from all the markers and covariates; no outcome value enters them.
-    blueprint = prepare(encoding, cohort)[0]
-    frame = pd.DataFrame({"fold": fold, "outcome": outcome, "risk": np.nan}, cohort.ids)
+    known, window, frame = cohort, None, pd.DataFrame({"outcome": outcome}, cohort.ids)
+    if encoding.model.kind == "survival":
+        known, window, frame = _at_landmark(encoding, cohort, landmark, horizon)
+    elif landmark is not None or horizon is not None:
+        raise InputError("`landmark` and `horizon` are for a survival outcome.")
+    elif len(encoding.outcome_levels) > 2:
+        frame["outcome"] = pd.Categorical.from_codes(
+            np.nan_to_num(outcome, nan=-1).astype(int), encoding.outcome_levels
+        )
+    # Units, knots and default priors are frozen from all subjects. No association with the outcome enters them.
+    blueprint, parts = prepare(encoding, cohort)[0], []
     for index in range(folds):
         result = fit_frozen(blueprint, cohort.select(fold != index), replace(options, seed=int(random.integers(2**32))))
         if result.problems:
             warnings.warn(
                 f"Fold {index} has not converged: {'; '.join(result.problems)}.", ConvergenceWarning, stacklevel=4
             )
-        held_out = cohort.select(fold == index)
-        frame.loc[fold == index, "risk"] = risks(result, held_out, blueprint.reduce(held_out))["risk"].to_numpy()
-    return frame.dropna()
+        held_out = known.select(fold == index)
+        table = risks(result, held_out, result.reduce(held_out), None if window is None else window[fold == index])
+        parts.append(table.filter(regex=r"^(risk|expected|risk\[.*\])$"))
+    frame.insert(0, "fold", fold)
+    return frame.join(pd.concat(parts)).dropna()
 
 
-def accuracy(predictions: pd.DataFrame) -> pd.DataFrame:
-    """AUC, Brier score and calibration, with 95% intervals, from the columns `outcome` (0 or 1) and `risk`.
+def _at_landmark(
+    encoding: Encoding, cohort: Cohort, landmark: float | None, horizon: float | None
+) -> tuple[Cohort, np.ndarray, pd.DataFrame]:
+    """The cohort as known `landmark` after each entry, the windows to predict for, and what happened in them.
 
-    Calibration is perfect at intercept 0 and slope 1. The AUC's standard error is DeLong's.
+    Subjects censored within their window get no weight, and the rest the inverse of their chance of not being so.
     """
-    require_known("column", ["outcome", "risk"], predictions.columns)
-    known = predictions[["outcome", "risk"]].dropna().astype(float)
-    outcome, risk = known["outcome"], known["risk"]
-    if set(outcome) != {0, 1} or not risk.between(0, 1).all():
-        raise InputError("Accuracy needs outcomes of both 0 and 1, and risks between 0 and 1.")
-    is_event = outcome == 1
-    # The share of the other class that each subject outranks.
-    beaten = (risk.rank() - risk.groupby(outcome).rank()) / np.where(is_event, (~is_event).sum(), is_event.sum())
-    errors, linear, ones = (risk - outcome) ** 2, logit(risk.clip(1e-12, 1 - 1e-12).to_numpy()), np.ones(len(risk))
-    intercept = logistic_regression(ones[:, None], outcome.to_numpy(), linear)
-    slope = logistic_regression(np.column_stack([ones, linear]), outcome.to_numpy())
-    rows = {
-        "AUC": (beaten[is_event].mean(), np.hypot(beaten[is_event].sem(), beaten[~is_event].sem())),
-        "Brier score": (errors.mean(), errors.sem()),
-        "calibration intercept": (intercept[0][0], intercept[1][0]),
-        "calibration slope": (slope[0][1], slope[1][1]),
-    }
-    table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="measure"), ["estimate", "se"])
-    table["2.5%"], table["97.5%"] = (table["estimate"] + sign * 1.959964 * table["se"] for sign in (-1, 1))
-    table.loc[["AUC", "Brier score"]] = table.loc[["AUC", "Brier score"]].clip(0, 1)
-    return table
+    (entry, time), event, tables = cohort.exposure.T.numpy(), cohort.outcome.numpy(), cohort.tables
+    duration, name = np.where(np.isfinite(event), time - entry, np.nan), encoding.model.time
+    since_entry = np.zeros(len(tables.owner)) if name is None else tables.visits[name].to_numpy() - entry[tables.owner]
+    if landmark is None:
+        landmark = float(np.nanquantile(duration, 0.25)) if (since_entry > 0).any() else 0.0
+    if not (isinstance(landmark, numbers.Real) and 0 <= landmark < np.nanmax(duration)):
+        raise InputError(
+            f"`landmark` is a time since entry, from 0 to below {np.nanmax(duration):g}; it is {landmark!r}."
+        )
+    present, left = duration > landmark, duration - landmark
+    horizon = float(np.median(left[present])) if horizon is None else require_horizon(horizon)
+    happened = (event > 0) & (left <= horizon)
+    if not (present & happened).any() or not (present & ~happened & (left >= horizon)).any():
+        raise InputError(
+            f"With landmark={landmark:g} and horizon={horizon:g} there is no event, or nobody is followed to the end."
+        )
+    steps, remaining = censoring_curve(left[present], event[present])
+    weight = (happened | (left >= horizon)) / remaining[steps.searchsorted(np.fmin(left, horizon))]
+    frame = pd.DataFrame({"outcome": np.where(present, happened, np.nan), "weight": weight}, cohort.ids)
+    window = np.nan_to_num(entry)[:, None] + [landmark, landmark + horizon]
+    known = encoding.cohort(tables.select_visits(since_entry <= landmark))
+    return known, window, frame.assign(landmark=landmark, horizon=horizon)

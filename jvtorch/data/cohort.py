@@ -8,27 +8,31 @@ import torch
 from torch import Tensor
 
 from jvtorch.data import columns
-from jvtorch.data.design import Design
+from jvtorch.data.design import Design, learn_response
 from jvtorch.data.latent import check_latent_terms, placeholders, with_placeholders
+from jvtorch.data.outcomes import OutcomeCoding
 from jvtorch.data.specification import Specification, source_column
-from jvtorch.data.syntax import Factor, variables
+from jvtorch.data.syntax import variables
 from jvtorch.data.tables import Tables, tidy_tables
 from jvtorch.errors import InputError
 
 MAX_RANDOM_TERMS = 12
+MOST_TIMES = 10
 
 
 @dataclass(frozen=True)
 class Cohort:
-    """Visits in long form, sorted by subject, in the user's units. `density.reduction.pad` pads and masks them."""
+    """Visits in long form, sorted by subject, in the user's units. `density.series.pad` pads and masks them."""
 
     tables: Tables
     counts: Tensor  # (subjects,): visits per subject
     marker: Tensor  # (visits,)
     fixed: Tensor  # (visits, p)
     random: Tensor  # (visits, q)
+    variance: Tensor  # (visits, 1 + s)
     covariates: Tensor  # (subjects, columns): the observed part of each outcome column; NaN where unknown
     outcome: Tensor  # (subjects,): NaN where it, or one of its covariates, is unknown
+    exposure: Tensor  # (subjects, e): offsets, or entry and time
 
     @property
     def ids(self) -> pd.Index:
@@ -42,13 +46,10 @@ class Cohort:
 
     def select(self, keep: np.ndarray) -> "Cohort":
         """The subjects where `keep` (subjects,) is true."""
-        tables, visits = self.tables, keep[self.tables.owner]
-        owner = (keep.cumsum() - 1)[tables.owner[visits]]
-        tables = replace(
-            tables, visits=tables.visits[visits], subjects=tables.subjects[keep], owner=owner, rows=tables.rows[visits]
-        )
-        long = (self.marker[visits], self.fixed[visits], self.random[visits])
-        return Cohort(tables, self.counts[keep], *long, self.covariates[keep], self.outcome[keep])
+        visits = keep[self.tables.owner]
+        long = (each[visits] for each in (self.marker, self.fixed, self.random, self.variance))
+        short = (each[keep] for each in (self.covariates, self.outcome, self.exposure))
+        return Cohort(self.tables.select(keep), self.counts[keep], *long, *short)
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,12 @@ class Encoding:
     marker: Design
     fixed: Design
     random: Design
+    variance: Design
     varying: list[str]  # the columns that change within a subject, the marker's own aside
+    typical_visit: dict[str, float]  # the means of the marker's numeric predictors
+    typical_times: list[float] = field(default_factory=list)  # the times if they are few, or else some quantiles
     covariates: Design | None = None
-    response: Design | None = None  # for an outcome that is an expression, not a column
-    outcome_levels: tuple[str, str] | None = None  # the non-event and the event
+    outcome: OutcomeCoding | None = None
     typical: dict[str, dict[str, float]] = field(default_factory=dict)  # summaries of the numeric outcome covariates
 
     @classmethod
@@ -72,14 +75,21 @@ class Encoding:
             causes = "; ".join(f"{count:,} {cause}" for cause, count in tables.left_out.items())
             raise InputError(f"No visit can be used ({causes or 'there are no rows'}).")
         reference = dict(model.reference)
-        marker = _learn_response(model.marker_response, tables.visits)
+        marker = learn_response(model.marker_response, tables.visits)
         fixed = Design.learn(model.marker_terms, tables.visits, reference)
         random = Design.learn(model.random_terms, tables.visits, reference)
         if len(random.names) > MAX_RANDOM_TERMS:
             raise InputError(f"`random` has {len(random.names)} columns; the limit is {MAX_RANDOM_TERMS}.")
+        variance = Design.learn(model.variance_terms, tables.visits, reference)
         varying = [name for name in tables.varying() if name not in model.marker_response.variables]
+        numbers = tables.visits[model.marker_predictors].select_dtypes(float)
+        encoding = cls(model, marker, fixed, random, variance, varying, numbers.mean().to_dict())
+        if encoding.time in tables.visits.select_dtypes(float) and len(times := tables.visits[encoding.time].dropna()):
+            few = times.nunique() <= MOST_TIMES
+            shown = times.unique() if few else times.quantile([0.1, 0.3, 0.5, 0.7, 0.9])
+            encoding = replace(encoding, typical_times=np.unique(shown).tolist())
         if model.outcome_response is None:
-            return cls(model, marker, fixed, random, varying)
+            return encoding
 
         complete = _with_ones(model, tables.subjects.dropna())
         if complete.empty:
@@ -89,20 +99,27 @@ class Encoding:
             )
         named = {name: source_column(name) for name in model.subject_variables}
         reference = {name: reference[column] for name, column in named.items() if column in reference}
-        text = model.outcome_response.text
-        response = None if text in complete else _learn_response(model.outcome_response, complete)
-        levels = columns.event_level(_outcome_values(text, response, complete), reference.get(text))
+        outcome = OutcomeCoding.learn(model, complete)
         covariates = Design.learn(with_placeholders(model.outcome_terms), complete, reference)
         numeric = [name for name in model.covariates if name not in covariates.levels]
         typical = {name: _summarise(columns.require_numbers(complete[name])) for name in numeric}
-        return cls(model, marker, fixed, random, varying, covariates, response, levels, typical)
+        return replace(encoding, covariates=covariates, outcome=outcome, typical=typical)
+
+    @property
+    def outcome_levels(self) -> tuple[str, ...]:
+        """The outcome's classes in order, or the non-event and the event; empty for numbers and without an outcome."""
+        return self.outcome.levels if self.outcome else ()
+
+    @property
+    def marker_levels(self) -> dict[str, list[str]]:
+        """The levels of the marker's factors."""
+        return self.fixed.levels | self.random.levels | self.variance.levels
 
     @property
     def time(self) -> str | None:
         """The model's time column or, without one, the first number that changes within subjects."""
-        factors = self.fixed.levels | self.random.levels
         candidates = [name for name in variables(self.model.random_terms) + self.varying if name in self.varying]
-        return self.model.time or next((name for name in candidates if name not in factors), None)
+        return self.model.time or next((name for name in candidates if name not in self.marker_levels), None)
 
     def observed_columns(self, subjects: pd.DataFrame) -> np.ndarray:
         """The observed part of the outcome's design, for tidy subjects without missing values."""
@@ -117,40 +134,50 @@ class Encoding:
             "fixed": model.marker_terms,
             "random": model.random_terms,
             "covariates": with_placeholders(model.outcome_terms),
-            "response": [(model.outcome_response,)],
+            "variance": model.variance_terms,
         }
         check_latent_terms(model.outcome_terms)
         return replace(
             self,
+            outcome=self.outcome and self.outcome.with_terms(model),
             **{name: replace(design, terms=each) for name, each in terms.items() if (design := getattr(self, name))},
         )
 
     @property
     def text_columns(self) -> set[str]:
         """The columns learned as text. One patient's '01' must stay that level, though alone it reads as a number."""
-        designs = filter(None, [self.fixed, self.random, self.covariates])
+        designs = filter(None, [self.fixed, self.random, self.variance, self.covariates])
         return {source_column(name) for design in designs for name, levels in design.levels.items() if _is_text(levels)}
 
     def tables(self, visits: pd.DataFrame, subjects: pd.DataFrame | None, with_outcome: bool) -> Tables:
         """Tidy other frames. Without `with_outcome`, the outcome's columns are never read."""
         wanted = self.model.subject_variables if with_outcome else self.model.covariates
+        given = [frame for frame in (visits, subjects) if isinstance(frame, pd.DataFrame)]
+        entry = self.model.follow_up[0]
+        if entry and all(any(source_column(name) in frame for frame in given) for name in entry.variables):
+            wanted = list(dict.fromkeys([*wanted, *entry.variables]))
         return tidy_tables(self.model, visits, subjects, wanted, self.text_columns)
 
     def cohort(self, tables: Tables) -> Cohort:
         """Evaluate the designs."""
         size = len(tables.subjects)
-        covariates, outcome = np.zeros((size, 0)), np.full(size, np.nan)
-        if self.covariates and self.model.outcome_response and self.outcome_levels:
+        covariates, outcome, exposure = np.zeros((size, 0)), np.full(size, np.nan), np.zeros((size, 0))
+        if self.covariates and self.outcome:
             has_response = set(self.model.subject_variables) <= set(tables.subjects.columns)
-            known = tables.subjects.notna().all(axis=1).to_numpy()
+            needed = self.model.subject_variables if has_response else self.model.covariates
+            known = tables.subjects[needed].notna().all(axis=1).to_numpy()
             rows = tables.subjects[known]
-            covariates = np.full((size, len(self.covariates.names)), np.nan)
+            covariates, exposure = (
+                np.full((size, len(self.covariates.names)), np.nan),
+                self.outcome.exposure(tables.subjects),
+            )
             covariates[known] = self.observed_columns(rows)
             if has_response:
-                values = _outcome_values(self.model.outcome_response.text, self.response, rows)
-                outcome[known] = columns.event_indicator(values, self.outcome_levels)
-        marker, fixed, random = (design.matrix(tables.visits) for design in (self.marker, self.fixed, self.random))
-        arrays = (np.bincount(tables.owner, minlength=size), marker[:, 0], fixed, random, covariates, outcome)
+                outcome[known] = self.outcome.outcome(self.model, rows)
+        marker, *designs = (
+            each.matrix(tables.visits) for each in (self.marker, self.fixed, self.random, self.variance)
+        )
+        arrays = (np.bincount(tables.owner, minlength=size), marker[:, 0], *designs, covariates, outcome, exposure)
         return Cohort(tables, *(torch.from_numpy(np.ascontiguousarray(array)) for array in arrays))
 
 
@@ -176,14 +203,3 @@ def _is_text(levels: list[str]) -> bool:
 
 def _with_ones(model: Specification, subjects: pd.DataFrame) -> pd.DataFrame:
     return subjects.assign(**dict.fromkeys(placeholders(model.outcome_terms), 1.0))
-
-
-def _learn_response(factor: Factor, frame: pd.DataFrame) -> Design:
-    design = Design.learn([(factor,)], frame, {})
-    if len(design.names) != 1:
-        raise InputError(f"The left side {factor.text} must give one number per row.")
-    return design
-
-
-def _outcome_values(text: str, response: Design | None, subjects: pd.DataFrame) -> pd.Series:
-    return subjects[text] if response is None else pd.Series(response.matrix(subjects)[:, 0], subjects.index, name=text)

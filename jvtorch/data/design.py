@@ -200,6 +200,14 @@ class Design:
                 self.owners.append(index)
 
 
+def learn_response(factor: Factor, frame: pd.DataFrame) -> Design:
+    """The design of a formula's left side."""
+    design = Design.learn([(factor,)], frame, {})
+    if len(design.names) != 1:
+        raise InputError(f"The left side {factor.text} must give one number per row.")
+    return design
+
+
 _ONE = parsed.Factor("1", eval_method="literal")
 
 

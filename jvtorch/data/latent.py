@@ -12,8 +12,10 @@ from jvtorch.data.design import Design, check_knots, check_knots_reach, knot_pro
 from jvtorch.data.specification import VARIANCE_NAMES, is_latent
 from jvtorch.data.syntax import Factor, Term
 from jvtorch.density.expressions import evaluate
-from jvtorch.density.predictor import Curves, Predictor, VarianceFactor
+from jvtorch.density.predictor import CurveFactor, Curves, Predictor, variance_names
 from jvtorch.errors import InputError
+
+SAMPLE_POINTS = 2048
 
 
 def is_latent_factor(factor: Factor) -> bool:
@@ -45,38 +47,32 @@ def placeholders(terms: list[Term]) -> list[str]:
 
 
 def check_latent_terms(terms: list[Term]) -> None:
-    """Refuse an outcome that is not linear in the subject's coefficients."""
-    for term in terms:
-        latent = list(filter(is_latent_factor, term))
-        for factor in latent:
-            _check_factor(factor)
-        if sum(not _is_variance(factor) for factor in latent) > 1:
-            raise _not_linear(":".join(factor.text for factor in term))
+    """Refuse a function of the subject's effects that cannot be evaluated."""
+    for factor in (factor for term in terms for factor in term if is_latent_factor(factor)):
+        if not all(map(is_latent, factor.variables)):
+            raise InputError(f"Write {factor.text} as an interaction, with colons: {':'.join(factor.variables)}.")
+        if factor.function == "rcs":
+            check_knots(knot_setting(factor))
+        try:
+            evaluate(_expression(factor), dict.fromkeys(factor.variables, torch.ones((), dtype=torch.float64)))
+        except (NotImplementedError, ArithmeticError, ValueError, TypeError):
+            raise InputError(
+                f"Cannot use {factor.text}: own effects take only arithmetic, log, exp, sqrt and an outer rcs()."
+            ) from None
 
 
-def _is_variance(factor: Factor) -> bool:
-    return all(name in VARIANCE_NAMES for name in factor.variables)
+def _is_affine(factor: Factor) -> bool:
+    return not set(factor.variables) & set(VARIANCE_NAMES) and _degree(factor.tree) <= 1
 
 
-def _not_linear(text: str) -> InputError:
-    return InputError(
-        f"The outcome must be linear in b0, b1, ... and level, but has {text}. Any curve in the variance is fine."
-    )
-
-
-def _check_factor(factor: Factor) -> None:
-    if not _is_variance(factor) and any(not is_latent(name) or name in VARIANCE_NAMES for name in factor.variables):
-        raise InputError(f"Write {factor.text} as an interaction, with colons: {':'.join(factor.variables)}.")
-    if factor.function == "rcs":
-        check_knots(knot_setting(factor))
-    try:
-        evaluate(_expression(factor), dict.fromkeys(factor.variables, torch.ones((), dtype=torch.float64)))
-    except (NotImplementedError, ArithmeticError, ValueError, TypeError):
-        raise InputError(
-            f"Cannot use {factor.text}: own effects take only arithmetic, log, exp, sqrt and an outer rcs()."
-        ) from None
-    if not _is_variance(factor) and _degree(factor.tree) > 1:
-        raise _not_linear(factor.text)
+def bent_names(terms: list[Term]) -> tuple[str, ...]:
+    """Coefficients that, once given, leave the outcome linear in the rest. Each costs a dimension of quadrature."""
+    latent = [list(filter(is_latent_factor, term)) for term in terms]
+    bent = {name for term in latent for factor in term if not _is_affine(factor) for name in factor.variables}
+    for term in latent:
+        for factor in [factor for factor in term if not set(factor.variables) <= bent][:-1]:
+            bent.update(factor.variables)
+    return tuple(sorted(bent - set(VARIANCE_NAMES)))
 
 
 def _degree(node: ast.expr) -> float:
@@ -114,16 +110,30 @@ def knot_setting(factor: Factor) -> int | list[float]:
     return ast.literal_eval(settings[0]) if settings else 3
 
 
-def choose_knots(terms: list[Term], log_variance_mean: float, log_variance_sd: float) -> dict[str, list[float]]:
-    """The knots of each spline in the variance: those given, or quantiles over the population of subjects."""
-    scores = torch.special.ndtri((torch.arange(2000, dtype=torch.float64) + 0.5) / 2000)
-    log_variance = log_variance_mean + log_variance_sd * scores
+def latent_values(effects: Tensor, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Every latent name's value, from (b, u) on the last axis. `weights` gives b0, b1, ... and level on b."""
+    values = {name: effects[..., :-1] @ each for name, each in weights.items()}
+    return values | variance_names(effects[..., -1], effects[..., -1].exp())
+
+
+def choose_knots(
+    terms: list[Term], centre: Tensor, scale: Tensor, weights: dict[str, Tensor]
+) -> dict[str, list[float]]:
+    """The knots of each spline in own effects: those given, or quantiles over Normal(`centre`, `scale` `scale`')."""
+    uniforms = torch.quasirandom.SobolEngine(len(centre)).draw(SAMPLE_POINTS, dtype=torch.float64)
+    root = torch.linalg.qr(scale.flip(0).T).R.T  # with u first, its quantiles are exact
+    root = root * torch.where(root.diagonal() < 0, -1, 1)
+    deviations = (torch.special.ndtri(uniforms + 0.5 / SAMPLE_POINTS) @ root.T).flip(1)
+    sample, widened = (latent_values(centre + width * deviations, weights) for width in (1, 2))
     knots = {}
-    for factor in (factor for term in terms for factor in term if _is_variance(factor)):
-        curves = Curves((VarianceFactor(_expression(factor)),), ((0,),), (False,))
-        values = curves(log_variance, log_variance.exp())[0][0].numpy()
-        if not np.isfinite(values).all():
-            raise InputError(f"{factor.text} is not a finite number at every variance that subjects may have.")
+    for factor in (factor for term in terms for factor in term if is_latent_factor(factor)):
+        for name in factor.variables:
+            if name not in sample:
+                raise InputError(f"The outcome uses {name}, but the random terms give only {', '.join(weights)}.")
+        values = evaluate(_expression(factor), sample).numpy()
+        reached = widened | {name: sample[name] for name in VARIANCE_NAMES}
+        if not evaluate(_expression(factor), reached).isfinite().all() or _divides_by_zero(factor, reached):
+            raise InputError(f"{factor.text} is not a finite number at every value that subjects may have.")
         if factor.function == "rcs":
             setting = knot_setting(factor)
             chosen = np.quantile(values, knot_probabilities(setting)).tolist() if isinstance(setting, int) else setting
@@ -131,6 +141,16 @@ def choose_knots(terms: list[Term], log_variance_mean: float, log_variance_sd: f
             check_knots_reach(chosen, low, high, _expression(factor))
             knots[factor.text] = [float(knot) for knot in chosen]
     return knots
+
+
+def _divides_by_zero(factor: Factor, values: dict[str, Tensor]) -> bool:
+    for node in ast.walk(factor.tree):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div | ast.Pow):
+            left, right = (torch.as_tensor(evaluate(ast.unparse(side), values)) for side in (node.left, node.right))
+            divisor = right if isinstance(node.op, ast.Div) else left if right.min() < 0 else right.new_ones(())
+            if divisor.min() < 0 < divisor.max():
+                return True
+    return False
 
 
 @dataclass(frozen=True)
@@ -143,12 +163,11 @@ class _Option:
     multiplier: float = 1.0
 
 
-def _options(factor: Factor, knots: dict[str, list[float]], meanings: dict[str, Tensor]) -> list[_Option]:
+def _options(
+    factor: Factor, knots: dict[str, list[float]], meanings: dict[str, Tensor], bent: tuple[str, ...]
+) -> list[_Option]:
     expression = _expression(factor)
-    if not _is_variance(factor):
-        for name in factor.variables:
-            if name not in meanings:
-                raise InputError(f"The outcome uses {name}, but the random terms give only {', '.join(meanings)}.")
+    if _is_affine(factor) and not set(factor.variables) <= set(bent):
         values = evaluate(expression, meanings)  # at b = 0, then at each unit vector
         return [_Option(factor.text, loadings=torch.cat([values[:1], values[1:] - values[0]]))]
     if factor.function != "rcs":
@@ -162,7 +181,6 @@ def _options(factor: Factor, knots: dict[str, list[float]], meanings: dict[str, 
 
 
 def build_predictor(
-    family: str,
     terms: list[Term],
     design: Design,
     mixing: Tensor,
@@ -175,17 +193,19 @@ def build_predictor(
     `effects` gives b0, b1, ... and level as weights (q,) on b.
     """
     meanings = {name: torch.cat([weights.new_zeros(1), weights]) for name, weights in effects.items()}
-    constant = torch.eye(len(meanings["level"]), dtype=torch.float64)[0]
-    names, sources, products, loadings = [], [], [], []
+    q, bent = len(next(iter(effects.values()), ())), bent_names(terms)
+    constant = torch.eye(1 + q, dtype=torch.float64)[0]
+    names, sources, products, loadings, has_coefficients = [], [], [], [], []
     for source, (name, owner) in enumerate(zip(design.names, design.owners, strict=True)):
         latent = list(filter(is_latent_factor, terms[owner]))
-        for options in itertools.product(*(_options(factor, knots, meanings) for factor in latent)):
+        for options in itertools.product(*(_options(factor, knots, meanings, bent) for factor in latent)):
             filled = name
             for factor, option in zip(latent, options, strict=True):
                 filled = filled.replace(_placeholder(factor), option.name)
             affine = next((option.loadings for option in options if option.loadings is not None), constant)
             names.append(filled)
             sources.append(source)
+            has_coefficients.append(any(name in effects for factor in latent for name in factor.variables))
             products.append(tuple(sorted(option.curve for option in options if option.curve)))
             loadings.append(affine * float(np.prod([option.multiplier for option in options])))
 
@@ -195,10 +215,13 @@ def build_predictor(
     has_slopes = membership @ torch.stack(loadings)[:, 1:].abs().sum(1) > 0
     curves = Curves(
         tuple(
-            VarianceFactor(expression, torch.tensor(knots[spline], dtype=torch.float64) if spline else None, column)
+            CurveFactor(expression, torch.tensor(knots[spline], dtype=torch.float64) if spline else None, column)
             for expression, spline, column in factors
         ),
         tuple(tuple(map(factors.index, part)) for part in parts),
         tuple(has_slopes.tolist()),
+        bent,
     )
-    return Predictor(family, curves, membership, torch.stack(loadings), mixing[sources]), names
+    directions = torch.cat([constant.new_zeros(0, q), *(effects[name][None] for name in bent)])
+    fields = torch.stack(loadings), mixing[sources], directions, torch.tensor(has_coefficients)
+    return Predictor(curves, membership, *fields), names

@@ -3,12 +3,12 @@
 import datetime
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from jvtorch.data.columns import is_iso_date
+from jvtorch.data.columns import is_iso_date, label
 from jvtorch.data.syntax import Factor, Term, parse_equation, parse_terms, variables
 from jvtorch.density.families import FAMILIES
 from jvtorch.errors import InputError, require_known
@@ -31,12 +31,17 @@ class Specification:
     random: str = "1"
     outcome: str | None = None
     family: str = "binary"
+    variance: str = "1"
+    random_variance: bool = True
     correlate: str = "all"
     time: str | None = None
+    residual: str = "independent"
     until: float | str | datetime.date | None = None
     reference: Mapping[str, Any] = field(default_factory=dict)
     priors: Mapping[str, str] = field(default_factory=dict)
     rounding: float | None = None
+    levels: Sequence[Any] | None = None
+    baseline: str = "spline"
 
     def __post_init__(self) -> None:
         if not isinstance(self.subject, str) or not isinstance(self.time, str | None):
@@ -51,12 +56,23 @@ class Specification:
             raise InputError(f"`rounding` is the marker's rounding step, zero or more; it is {self.rounding!r}.")
         if not isinstance(self.until, numbers.Real | str | datetime.date | None) or self.until != self.until:
             raise InputError(f"`until` is a time or the name of a column; it is {self.until!r}.")
-        if not self.random_terms:
-            raise InputError("`random` needs at least one term; '1' gives each subject its own level.")
+        require_known("`residual` option", [self.residual], ("independent", "ar1", "unstructured"))
+        require_known("`baseline` option", [self.baseline], ("spline", "weibull"))
+        if not isinstance(self.random_variance, bool):
+            raise InputError(f"`random_variance` is true or false; it is {self.random_variance!r}.")
+        if self.residual != "independent" and self.time is None:
+            raise InputError(f"residual={self.residual!r} needs the model's `time` column.")
+        if () not in self.variance_terms:
+            raise InputError("`variance` needs its intercept, which is the mean log variance. Leave out the 0.")
         if not self.marker_terms:
             raise InputError("`marker` needs at least one term on its right side; '1' is a constant mean.")
-        if self.outcome is not None and not self.outcome_terms:
-            raise InputError("`outcome` needs at least one term on its right side.")
+        on_the_right = [*self.marker_terms, *self.random_terms, *self.variance_terms, *self.outcome_terms]
+        for factor in [self.marker_response, *(factor for term in on_the_right for factor in term)]:
+            if factor.arguments:
+                place = "the left side" if factor.function == "Surv" else "a term of its own on the right side"
+                raise InputError(f"{factor.text} belongs in `outcome`, as {place}.")
+        if self.outcome is not None:
+            self._check_outcome()
         if any(PICK.fullmatch(name) for name in self.visit_variables):
             raise InputError("first() and last() belong in the outcome formula.")
         picks = any(PICK.fullmatch(name) for name in self.subject_variables)
@@ -64,6 +80,43 @@ class Specification:
             raise InputError("`until`, first() and last() need the model's `time` column.")
         named = [*self.visit_variables, *map(source_column, self.subject_variables)]
         require_known("column in `reference`:", self.reference, named)
+
+    def _check_outcome(self) -> None:
+        left = self._outcome[0]
+        assert left is not None
+        if left.function == "Surv" and self.family == "binary":
+            object.__setattr__(self, "family", "survival")
+        if (left.function == "Surv") != (self.kind == "survival") or left.function == "offset":
+            raise InputError(
+                f"family={self.family!r} does not go with the outcome {left.text}. A survival outcome, and no other, "
+                "is written Surv(time, event) or Surv(entry, time, event)."
+            )
+        if not self.outcome_terms:
+            raise InputError("`outcome` needs at least one term on its right side.")
+        if FAMILIES[self.family].hides_intercept and () not in self.outcome_terms:
+            raise InputError(f"family={self.family!r} takes care of the intercept itself. Leave out the 0.")
+        if self.offsets and self.kind != "count":
+            raise InputError(f"offset() is for counts, not for family={self.family!r}.")
+        if self.baseline != "spline" and self.kind != "survival":
+            raise InputError(f"`baseline` is for a survival outcome, not for family={self.family!r}.")
+        if self.levels is not None:
+            if self.kind not in ("ordinal", "nominal"):
+                raise InputError(f"`levels` is for an ordinal or nominal outcome, not for family={self.family!r}.")
+            if not isinstance(self.levels, list | tuple) or len(set(map(label, self.levels))) < len(self.levels):
+                raise InputError(f"`levels` is a list of the outcome's classes, each once; it is {self.levels!r}.")
+            object.__setattr__(self, "levels", list(map(label, self.levels)))
+        for name in filter(is_latent, [*left.variables, *variables([tuple(self.offsets)])]):
+            raise InputError(f"{name} is the subject's own effect, so it can only be a predictor.")
+        for name in filter(is_latent, variables(self.outcome_terms)):
+            if name in VARIANCE_NAMES and not self.random_variance:
+                raise InputError(f"The outcome uses {name}, but with random_variance=False all subjects have the same.")
+            if name not in VARIANCE_NAMES and not self.random_terms:
+                raise InputError(f"The outcome uses {name}, but with random='0' subjects have no coefficients.")
+
+    @property
+    def kind(self) -> str:
+        """The kind of data that the family takes."""
+        return FAMILIES[self.family].kind
 
     def arguments(self) -> dict[str, Any]:
         """The arguments that rebuild this model."""
@@ -82,6 +135,11 @@ class Specification:
         """The terms that vary by subject."""
         return parse_terms(self.random, "random")
 
+    @cached_property
+    def variance_terms(self) -> list[Term]:
+        """The terms of the log residual variance."""
+        return parse_terms(self.variance, "variance")
+
     @property
     def marker_response(self) -> Factor:
         """The left side of the marker formula."""
@@ -94,13 +152,31 @@ class Specification:
 
     @property
     def outcome_response(self) -> Factor | None:
-        """The left side of the outcome formula."""
-        return self._outcome[0]
+        """The left side of the outcome formula, or the event within Surv()."""
+        left = self._outcome[0]
+        return left.arguments[-1] if left and left.arguments else left
+
+    @property
+    def outcome_text(self) -> str:
+        """The left side of the outcome formula, whole."""
+        return self._outcome[0].text if self._outcome[0] else ""
+
+    @property
+    def follow_up(self) -> tuple[Factor | None, Factor | None]:
+        """The entry and the time within Surv()."""
+        left = self._outcome[0]
+        *_, entry, time = None, None, *(left.arguments[:-1] if left else ())
+        return entry, time
 
     @property
     def outcome_terms(self) -> list[Term]:
         """The terms of the outcome's linear predictor."""
-        return self._outcome[1]
+        return [term for term in self._outcome[1] if not _is_offset(term)]
+
+    @property
+    def offsets(self) -> list[Factor]:
+        """What is inside each offset()."""
+        return [term[0].arguments[0] for term in self._outcome[1] if _is_offset(term)]
 
     @property
     def until_column(self) -> str | None:
@@ -110,18 +186,32 @@ class Specification:
     @property
     def visit_variables(self) -> list[str]:
         """The columns that a visit needs, the marker's first."""
-        return variables([(self.marker_response,), *self.marker_terms, *self.random_terms])
+        return list(dict.fromkeys([*self.marker_response.variables, *self.marker_predictors]))
+
+    @property
+    def marker_predictors(self) -> list[str]:
+        """The columns that a visit's distribution depends on."""
+        names = variables([*self.marker_terms, *self.random_terms, *self.variance_terms])
+        return list(dict.fromkeys([*names, *[str(self.time)] * (self.residual != "independent")]))
 
     @property
     def covariates(self) -> list[str]:
-        """The observed predictors of the outcome."""
-        return [name for name in variables(self.outcome_terms) if not is_latent(name)]
+        """The observed predictors of the outcome, offsets included."""
+        return [name for name in variables([*self.outcome_terms, tuple(self.offsets)]) if not is_latent(name)]
+
+    @property
+    def response_variables(self) -> list[str]:
+        """The columns on the outcome formula's left side."""
+        return self._outcome[0].variables if self._outcome[0] else []
 
     @property
     def subject_variables(self) -> list[str]:
         """The outcome's own columns, then its observed predictors."""
-        response = self.outcome_response.variables if self.outcome_response else []
-        return list(dict.fromkeys([*response, *self.covariates]))
+        return list(dict.fromkeys([*self.response_variables, *self.covariates]))
+
+
+def _is_offset(term: Term) -> bool:
+    return len(term) == 1 and term[0].function == "offset"
 
 
 def source_column(name: str) -> str:

@@ -26,6 +26,7 @@ BASES = ("poly", "bs", "cr", "cc", "rcs")
 SIZE_SETTINGS = ("df", "degree", "knots")
 TRANSFORMS = ("I", "C", "center", "scale", *BASES)
 PICKERS = ("first", "last")
+SPECIALS = {"Surv": (2, 3), "offset": (1,)}  # and their numbers of arguments
 CONTRASTS = ("treatment", "sum", "helmert", "diff", "poly")
 OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow, ast.BitAnd, ast.BitOr)
 COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
@@ -40,6 +41,7 @@ class Factor:
 
     text: str
     tree: ast.expr
+    arguments: tuple["Factor", ...] = ()  # of Surv() and offset()
 
     @cached_property
     def variables(self) -> list[str]:
@@ -167,12 +169,27 @@ def _factor(text: str, kind: str) -> Factor:
         quoted[name := f"quoted_{len(quoted)}_"] = match[1]
         return name
 
+    def checked(node: ast.expr) -> Factor:
+        tree = _Checker(text, quoted).value(node)
+        shown = re.sub(r"quoted_\d+_", lambda match: f"`{quoted.get(match[0])}`", ast.unparse(node))
+        return Factor(tree.id if isinstance(tree, ast.Name) else shown, tree)
+
     try:
         written = ast.parse(re.sub(r"`([^`]*)`", stand_in, text).strip(), mode="eval").body
-        tree = _Checker(text, quoted).value(written)
+        if isinstance(written, ast.Call) and (name := ast.unparse(written.func)) in SPECIALS:
+            arguments = tuple(map(checked, written.args))
+            if (
+                len(arguments) not in SPECIALS[name]
+                or written.keywords
+                or not all(each.variables for each in arguments)
+            ):
+                usage = "Surv(time, event) or Surv(entry, time, event)" if name == "Surv" else "offset(log(exposure))"
+                raise InputError(f"Cannot read {text!r}. Write {usage}, with columns.")
+            tree = ast.Call(ast.Name(name), [each.tree for each in arguments], [])
+            return Factor(f"{name}({', '.join(each.text for each in arguments)})", tree, arguments)
+        factor = checked(written)
     except (SyntaxError, RecursionError) as error:
         raise InputError(f"Cannot read {text!r}: {error}") from None
-    factor = Factor(re.sub(r"quoted_\d+_", lambda match: f"`{quoted.get(match[0])}`", ast.unparse(written)), tree)
     if not factor.variables:
         raise InputError(f"{text!r} in a formula names no column. To scale a column, write I(2 * x).")
     return factor

@@ -1,9 +1,10 @@
 """The user's frames to two tidy tables, one of usable visits and one of subjects."""
 
+import ast
 import datetime
 import hashlib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pandas as pd
 from pandas.api import types
 
 from jvtorch.data import columns
+from jvtorch.data.outcomes import read_follow_up
 from jvtorch.data.specification import PICK, Specification, is_latent, source_column
 from jvtorch.data.syntax import variables
 from jvtorch.errors import InputError, unknown
@@ -29,6 +31,18 @@ class Tables:
     date_columns: list[str]
     rows: np.ndarray  # (visits,): each visit's row in the user's frame
     row_owner: np.ndarray  # (rows of the user's frame,): its row in `subjects`, or -1
+    subjects_left_out: dict[str, int] = field(default_factory=dict)
+
+    def select(self, keep: np.ndarray) -> "Tables":
+        """The subjects where `keep` (subjects,) is true."""
+        places, tables = np.append(np.where(keep, keep.cumsum() - 1, -1), -1), self.select_visits(keep[self.owner])
+        return replace(
+            tables, subjects=self.subjects[keep], owner=places[tables.owner], row_owner=places[self.row_owner]
+        )
+
+    def select_visits(self, keep: np.ndarray) -> "Tables":
+        """All the subjects, with the visits where `keep` (visits,) is true."""
+        return replace(self, visits=self.visits[keep], owner=self.owner[keep], rows=self.rows[keep])
 
     def time_order(self, time: str | None) -> np.ndarray:
         """The visits by subject, then by time."""
@@ -82,26 +96,61 @@ def tidy_tables(
     for name in [*model.marker_response.variables[:1], *filter(None, [model.time])]:
         table[name] = columns.require_numbers(table[name]).array
 
-    timing = _timing_faults(model, frames, table)
-    faults = {f"missing {name}": table[name].isna().to_numpy() for name in model.visit_variables} | timing
+    timing, is_empty = _timing_faults(model, frames, table), np.zeros(len(frames.ids), bool)
+    if model.follow_up[1] and set(model.response_variables) <= set(wanted):
+        is_empty, faults = _follow_up_faults(model, frames, table, timing)
+        timing |= faults
+    faults = {f"missing {name}": table[name].isna().to_numpy() for name in model.visit_variables}
+    faults |= {cause: fault | faults.get(cause, False) for cause, fault in timing.items()}
     left_out, usable = {f"missing {model.subject}": frames.without_id}, np.ones(len(table), bool)
     for cause, fault in faults.items():
         left_out[cause] = int((usable & fault).sum())
         usable &= ~fault
 
-    in_time = ~np.any([np.zeros(len(table), bool), *timing.values()], axis=0)
-    values = {
-        name: frames.pick(name, table[model.time], in_time) if PICK.fullmatch(name) else frames.by_subject(name)
-        for name in wanted
-    }
+    per_subject = _per_subject(model, frames, table, timing, wanted)
     keys = [column.cat.codes if columns.is_text(column) else column for _, column in table.items()]
     order = np.lexsort([*keys, *([table[model.time]] if model.time else []), frames.owner])
     order = order[usable[order]]
-    per_subject = pd.DataFrame({name: column.array for name, column in values.items()}, index=frames.ids)
     counted = {cause: count for cause, count in left_out.items() if count}
     dates = [name for name in dict.fromkeys([*names, *wanted]) if frames.holds_dates(source_column(name))]
     rows = np.flatnonzero(frames.kept[0])[order]
-    return Tables(table.iloc[order], per_subject, frames.owner[order], counted, dates, rows, frames.row_owner)
+    tables = Tables(table.iloc[order], per_subject, frames.owner[order], counted, dates, rows, frames.row_owner)
+    if not is_empty.any():
+        return tables
+    return replace(tables.select(~is_empty), subjects_left_out={"whose follow-up ends by entry": int(is_empty.sum())})
+
+
+def _per_subject(
+    model: Specification, frames: "_Frames", table: pd.DataFrame, timing: dict[str, np.ndarray], names: list[str]
+) -> pd.DataFrame:
+    """A row per subject. first() and last() see only the visits without a fault of timing."""
+    in_time = ~np.any([np.zeros(len(table), bool), *timing.values()], axis=0)
+    values = {
+        name: frames.pick(name, table[model.time], in_time) if PICK.fullmatch(name) else frames.by_subject(name)
+        for name in names
+    }
+    return pd.DataFrame({name: column.array for name, column in values.items()}, index=frames.ids)
+
+
+def _follow_up_faults(
+    model: Specification, frames: "_Frames", table: pd.DataFrame, timing: dict[str, np.ndarray]
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The subjects whose follow-up ends by their entry, and the visits that a survival outcome rules out."""
+    for factor in filter(None, model.follow_up):
+        if isinstance(factor.tree, ast.Name) and frames.holds_dates(source_column(factor.text)):
+            raise InputError(
+                f"Surv() takes times since an origin, but {factor.text!r} holds dates. "
+                f"Write {factor.text} - start, with the column of the dates at which the clock starts."
+            )
+    is_empty, event_time = read_follow_up(model, _per_subject(model, frames, table, timing, model.response_variables))
+    faults = {"of subjects whose follow-up ends by entry": is_empty[frames.owner]}
+    if model.time is not None:
+        if frames.holds_dates(model.time):
+            raise InputError(f"`time` must be on the clock of Surv(), but {model.time!r} holds dates.")
+        time, limit, unknown_time = table[model.time].to_numpy(), event_time[frames.owner], f"missing {model.time}"
+        faults[unknown_time] = (np.isnan(time) & ~np.isnan(limit)) | timing.get(unknown_time, False)
+        faults["after the event"] = time > limit
+    return is_empty, faults
 
 
 def visit_columns(

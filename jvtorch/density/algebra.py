@@ -7,6 +7,7 @@ vectorise and fuse. Batched `torch.linalg` calls on 3 x 3 matrices are many time
 from collections.abc import Sequence
 from functools import reduce
 from operator import add, mul
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +17,8 @@ Matrix = Sequence[Vector]
 
 
 def total(terms: Vector) -> Tensor:
-    """The sum of one or more tensors, without the `0 +` of the built-in."""
-    return reduce(add, terms)
+    """The sum of tensors, without the `0 +` of the built-in."""
+    return reduce(add, terms) if len(terms) else torch.zeros((), dtype=torch.float32, device="cpu")
 
 
 def dot(left: Vector, right: Vector) -> Tensor:
@@ -73,3 +74,30 @@ class ShiftedSystem:
         ratios = [shift * pivot for pivot in self.inverse_pivots]
         products = [reduce(mul, ratios[start : start + 3]) for start in range(0, len(ratios), 3)]
         return total([(product + torch.finfo(shift.dtype).tiny).log() for product in products])
+
+
+class Conditional(NamedTuple):
+    """A normal vector at several points. The axes after its own are (points, chains, nodes, subjects)."""
+
+    mean: Tensor  # (q, ...)
+    covariance: Tensor  # (q, q, ...)
+
+    def along(self, direction: Tensor) -> tuple[Tensor, Tensor]:
+        """The vector's covariance (q, ...) with its product with `direction` (q, ...), and that product's variance."""
+        towards = (self.covariance * direction).sum(1)
+        return towards, (towards * direction).sum(0)
+
+    def _gain(self, direction: Tensor) -> tuple[Tensor, Tensor]:
+        towards, variance = self.along(direction)
+        variance = variance.clamp(min=10 * torch.finfo(variance.dtype).eps * direction.square().sum(0) + 1e-30)
+        return towards / variance, variance
+
+    def fix(self, direction: Tensor, score: Tensor) -> "Conditional":
+        """Condition on the product with `direction` being `score` SDs above its mean."""
+        gain, variance = self._gain(direction)
+        step = gain * variance.sqrt()
+        return Conditional(self.mean + step * score, self.covariance - step[:, None] * step)
+
+    def move(self, draw: Tensor, direction: Tensor, value: Tensor) -> Tensor:
+        """Turn a draw of the vector into one given that its product with `direction` is `value`."""
+        return draw + self._gain(direction)[0] * (value - (direction * draw).sum(0))

@@ -22,7 +22,7 @@ from jvtorch.tensors import list_tensors, map_tensors
 
 Function = Callable[..., Sequence[Tensor]]
 # Sizes to trace with: distinct, so that no two axes are taken for one, and typical, to guide the code generator.
-EXAMPLE_SIZES = {"c": 8, "n": 1000, "k": 11, "p": 23, "r": 29, "m": 31, "z": 37}
+EXAMPLE_SIZES = {"c": 8, "n": 1000, "k": 11, "p": 23, "r": 29, "m": 31, "z": 37, "s": 41, "i": 13, "j": 17}
 OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "fast",
     "cpp.threads": 1,
@@ -30,7 +30,17 @@ OPTIONS = {
     "aot_inductor.precompile_headers": False,
 }
 
-UNCOMPILED = ("effects", "parameters", "posterior", "prior", "prior_choices", "prior_draws", "pyro_models", "scaling")
+SOURCES = (
+    "algebra",
+    "compiled",
+    "expressions",
+    "integral",
+    "kernel",
+    "predictor",
+    "quadrature",
+    "series",
+    "families/*",
+)
 
 _loaded: dict[Path, Any] = {}
 
@@ -45,15 +55,14 @@ def compile_function(
 ) -> Function:
     """Return `function`, compiled for arguments like these.
 
-    `arguments` are nested tuples of tensors and constants. `axes` spells out the axes of the leading tensors,
+    `arguments` are nested tuples of tensors and constants. `axes` spells out the axes of their tensors,
     a letter for a size that may vary and a dot for one that may not. `announce` is called before a slow,
     uncached compilation.
     """
     tensors = list_tensors(arguments)
-    spelled = [*axes, *("." * tensor.dim() for tensor in tensors[len(axes) :])]
     examples = [
         tensor.new_ones([EXAMPLE_SIZES.get(axis, size) for axis, size in zip(word, tensor.shape, strict=True)])
-        for tensor, word in zip(tensors, spelled, strict=True)
+        for tensor, word in zip(tensors, axes, strict=True)
     ]
     descriptions = iter([(example.shape, example.dtype) for example in examples])
     signature = (function.__qualname__, map_tensors(lambda _: next(descriptions), arguments))
@@ -69,7 +78,7 @@ def compile_function(
             _loaded[path] = _load(path, tensors[0].device)
         except RuntimeError:  # absent or damaged
             announce()
-            _build(flat_function, examples, spelled, path)
+            _build(flat_function, examples, axes, path)
             _loaded[path] = _load(path, tensors[0].device)
     run = _loaded[path].run
     return lambda *values: run([tensor.contiguous() for tensor in list_tensors(values)])
@@ -87,13 +96,13 @@ def _load(path: Path, device: torch.device) -> Any:
 def _platform(device: torch.device) -> tuple[str, ...]:
     """All else that a kernel depends on. Clusters share one home folder among unlike machines."""
     source = b"".join(
-        path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")) if path.stem not in UNCOMPILED
+        path.read_bytes() for pattern in SOURCES for path in sorted(Path(__file__).parent.glob(f"{pattern}.py"))
     )
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities()
     return hashlib.sha256(source).hexdigest(), torch.__version__, platform.system(), repr(hardware)
 
 
-def _build(function: Function, examples: list[Tensor], spelled: list[str], path: Path) -> None:
+def _build(function: Function, examples: list[Tensor], spelled: Sequence[str], path: Path) -> None:
     from torch._inductor import aoti_compile_and_package
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx

@@ -1,12 +1,16 @@
 """Draw each subject's own effects, given its data and the population's parameters."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from jvtorch.density.algebra import dot
-from jvtorch.density.families import FAMILIES
-from jvtorch.density.integral import Integrand
+from jvtorch.density.families.base import choose
+from jvtorch.density.integral import Integrand, Node
 from jvtorch.density.quadrature import Rule
+
+CANDIDATES = 32  # per bent axis, of which the outcome picks one
 
 
 @torch.no_grad()
@@ -15,11 +19,11 @@ def draw_deviations(
 ) -> Tensor:
     """Draws of (b, u) less their population mean, in working units: (chains, count, subjects, q + 1).
 
-    They are conditional on the marker, and on the outcome too if the integrand has a family. If `shared`, all
+    They are conditional on the marker, and on the outcome too if the integrand has a likelihood. If `shared`, all
     subjects use the same stratified random numbers, so that a subject's draws do not depend on who else is in
     the batch; sums over subjects need independent ones instead.
     """
-    chains, q = len(integrand.mu), len(integrand.gram)
+    chains, q = len(integrand.mu), len(integrand.kappa)
 
     def noise(*shape: int) -> Tensor:
         size = (*shape, chains, count, 1 if shared else len(integrand.subjects.visits))
@@ -33,27 +37,39 @@ def draw_deviations(
     levels = noise().expand(-1, -1, nodes.shape[2])
     cell = torch.searchsorted(cumulative.mT.contiguous(), levels.mT.contiguous()).mT.clamp(max=nodes.shape[1] - 1)
     node = integrand.node(nodes.gather(1, cell))
+    if q == 0:
+        return node.deviation[..., None]
 
     # Matheron's rule: draw from the prior, then correct by what the draw gets wrong about the data.
     root = torch.linalg.cholesky(integrand.conditional[..., 0, 0].permute(2, 0, 1).double()).to(integrand.dtype)
     prior = torch.einsum("cij,jckn->ickn", root, torch.special.ndtri(noise(q)))
-    imagined = (integrand.subjects.random[:, :, None, None] * prior).sum(1)
-    imagined = imagined + node.variance.sqrt() * torch.special.ndtri(noise(q))
+    imagined = (integrand.marker.random * prior).sum(1) + node.variance.sqrt() * torch.special.ndtri(noise(q))
     misfit = [own - other for own, other in zip(node.swept, node.system.sweep(imagined.unbind()), strict=True)]
-    deviation = prior + _gain(integrand, node.system.solve(misfit))
-
-    if integrand.form.family is not None:
-        offset, slopes = integrand.predictor_line(node)
-        if slopes is not None:
-            mean, variance = integrand.predictor_moments(node)
-            drawn = FAMILIES[integrand.form.family].draw_predictor(integrand.subjects.outcome, mean, variance, noise(3))
-            pushed = node.system.solve(node.system.sweep((integrand.spread * slopes).sum(1).unbind()))
-            towards = (integrand.conditional * slopes).sum(1) - _gain(integrand, pushed)  # Cov(b, g | y, u)
-            shortfall = drawn - offset - (slopes * deviation).sum(0)
-            deviation = deviation + towards * integrand.subjects.has_outcome * shortfall / variance.clamp(min=1e-6)
-    return torch.stack([*(deviation + integrand.kappa * node.deviation), node.deviation], -1)
+    deviation = prior + dot(integrand.spread, node.system.solve(misfit)) + integrand.kappa * node.deviation
+    if integrand.likelihood is not None:
+        moved = _given_outcome(integrand, node, deviation[:, None], noise)[:, 0]
+        deviation = moved.where(integrand.subjects.has_outcome > 0, deviation)
+    return torch.stack([*deviation, node.deviation], -1)
 
 
-def _gain(integrand: Integrand, solved: list[Tensor]) -> Tensor:
-    """S R' times a vector."""
-    return torch.stack([dot(column.unbind(), solved) for column in integrand.spread.unbind(1)])
+def _given_outcome(integrand: Integrand, node: Node, deviation: Tensor, noise: Callable[..., Tensor]) -> Tensor:
+    """Correct draws (q, 1, chains, count, subjects) in the same way: along each bent axis, and then along g."""
+    assert integrand.likelihood is not None
+    conditional, bends = integrand.given_marker(node), integrand.form.bends
+    if bends is not None:
+        axes = bends.axes.to(integrand.dtype)[..., None, None, None, None]
+        grid = torch.quasirandom.SobolEngine(len(axes)).draw(CANDIDATES * 2 ** min(3, len(axes) - 1))
+        shifted = (grid.T.to(integrand.dtype)[..., None, None, None] + noise(len(axes), 1)) % 1
+        scores = torch.special.ndtri(shifted.clamp(1e-7, 1 - 1e-7))
+        weights = integrand.moments_at(node, integrand.bend(node, scores)).log_expected(integrand.likelihood)
+        chosen = choose(weights, noise())
+        for axis, candidates in zip(axes, scores, strict=True):
+            fixed = conditional.fix(axis, candidates.expand_as(weights).gather(0, chosen))
+            deviation, conditional = conditional.move(deviation, axis, (axis * fixed.mean).sum(0)), fixed
+    lines = integrand.predictor_line(node, conditional)
+    offset, slopes = lines[0]
+    if slopes is None or len(lines) > 1:
+        return deviation
+    mean, variance = offset + (slopes * conditional.mean).sum(0), conditional.along(slopes)[1].relu()
+    drawn = integrand.likelihood.draw_predictor(mean, variance, noise(3, 1))
+    return conditional.move(deviation, slopes, drawn - offset)

@@ -1,17 +1,20 @@
 """Integrate each subject's effects out of the joint density.
 
-Given u, the log variance, everything is Gaussian in the coefficients b, so only u needs quadrature. With
-b | u ~ Normal(beta + kappa (u - mu), S), s = exp(u), and c the gradient of g in b:
+Given u, the log variance, the marker is Gaussian in the coefficients b. With b | u ~ Normal(beta + kappa (u - mu), S),
+s = exp(u), and c the gradient of g in b:
 
     e = e0 - R kappa (u - mu)      M = s I + R S R'      h = R S c
     log p(y | u) = -(n log 2 pi + (n - q) u + SSE / s + log det M + e' M^-1 e) / 2
     g | y, u ~ Normal(g(beta + kappa (u - mu)) + h' M^-1 e,  c' S c - h' M^-1 h)
+
+So only u needs quadrature, and those directions of b, if any, along which g is not linear.
 
 Tensors here end in the axes (chains, nodes, subjects), with 1 on any that they do not vary along. Vectors
 and matrices over the random terms put their own axes first.
 """
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from operator import mul
 from typing import NamedTuple
@@ -19,58 +22,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jvtorch.density.algebra import ShiftedSystem, dot, total
-from jvtorch.density.families import FAMILIES
-from jvtorch.density.parameters import Parametrisation, Population
-from jvtorch.density.predictor import Curves, Predictor
-from jvtorch.density.reduction import Subjects, combine
+from jvtorch.density.algebra import Conditional, ShiftedSystem, dot, total
+from jvtorch.density.families.base import Likelihood, log_sum
+from jvtorch.density.series import Marker, Rows, Subjects
+from jvtorch.density.structure import Coefficients, Form
 
 LOG_TWO_PI = math.log(2 * math.pi)
-
-
-class Form(NamedTuple):
-    """What the integrand is like. Models of one form and one q share a compiled kernel."""
-
-    coupled: bool  # whether u is correlated with b
-    family: str | None  # None integrates the marker alone
-    curves: Curves | None
-    log_variance_origin: Tensor  # ()
-
-
-class Coefficients(NamedTuple):
-    """The population's parameters as they act on `Subjects`, in float64 and working units."""
-
-    log_variance: Tensor  # (chains,)
-    covariance: Tensor  # (chains, q + 1, q + 1)
-    reached: Tensor  # (chains, p + 1): weights that turn `Subjects.reached` into residuals
-    within: Tensor  # (chains, r + 1): the same for `Subjects.leftover`
-    outcome: Tensor  # (chains, rows, k): see `Predictor.weights`
-
-
-class Structure(NamedTuple):
-    """All that the likelihood needs besides the subjects and the position."""
-
-    parametrisation: Parametrisation
-    within_basis: Tensor  # (p, r)
-    predictor: Predictor | None
-
-    @property
-    def form(self) -> Form:
-        """The integrand's form."""
-        maps = self.parametrisation
-        family, curves = self.predictor[:2] if self.predictor else (None, None)
-        return Form(maps.correlate == "all", family, curves, maps.log_variance_origin)
-
-    def coefficients(self, population: Population) -> Coefficients:
-        """Arrange a batch of population parameters for the integrand."""
-        maps, negated = self.parametrisation, -population.mean
-        one = negated.new_ones(len(negated), 1)
-        outcome = one[:, :, None]
-        if self.predictor:
-            centre = maps.user_mean(population) @ maps.twins.T
-            outcome = self.predictor.weights(maps.user_outcome(population), centre, maps.effect_basis[:-1, :-1])
-        reached, within = torch.cat([negated, one], 1), torch.cat([negated @ self.within_basis, one], 1)
-        return Coefficients(population.log_variance, population.covariance, reached, within, outcome)
 
 
 class Node(NamedTuple):
@@ -81,6 +38,24 @@ class Node(NamedTuple):
     variance: Tensor  # s
     system: ShiftedSystem  # M
     swept: list[Tensor]  # e, swept by M
+
+
+class Moments(NamedTuple):
+    """The distribution of g given the marker and u: a normal, or a mixture of normals along a leading axis."""
+
+    mean: Tensor  # several linear predictors are stacked in front
+    variance: Tensor | None
+    log_weights: Tensor | None = None  # of the mixture
+
+    def log_average(self, log_values: Tensor) -> Tensor:
+        """Average over the mixture, on the log scale."""
+        return log_values if self.log_weights is None else log_sum(log_values + self.log_weights, 0)
+
+    def log_expected(self, likelihood: Likelihood) -> Tensor:
+        """log p(w | y, u) at each point of the mixture, less the likelihood's constant."""
+        if self.variance is None:
+            return likelihood.log_density(self.mean)
+        return likelihood.log_expected(self.mean, self.variance)
 
 
 class Integrand:
@@ -98,23 +73,38 @@ class Integrand:
         self.conditional = self._per_chain(conditional.permute(1, 2, 0))  # S
         self.kappa = self._per_chain(kappa.T)
 
-        random = subjects.random[:, :, None, None]
-        self.spread = (random[:, :, None] * self.conditional).sum(1)  # R S
-        gram = (self.spread[:, None] * random).sum(2)  # R S R'
-        self.gram = [row.unbind()[: index + 1] for index, row in enumerate(gram.unbind())]
-        self.drift = (random * self.kappa).sum(1).unbind() if form.coupled else ()  # R kappa
-        self.residual = combine(coefficients.reached.to(self.dtype), subjects.reached)[:, :, None].unbind(1)  # e0
-        squares = subjects.sum_of_squares(coefficients.within.to(self.dtype))
-        self.squares = squares.clamp(min=subjects.floor)[:, None]
+        assert not isinstance(subjects.series, Rows)
+        if subjects.series is None:
+            self.marker = Marker(self.mu.new_zeros(0, len(self.kappa), 1, 1, 1), (), subjects.floor[None])
+            self.spread: tuple[Tensor, ...] = ()
+            self.gram, self.drift = [], self.spread
+        else:
+            self.marker = subjects.series.at(coefficients.weights)
+            random = self.marker.random
+            spread = (random[:, :, None] * self.conditional).sum(1)
+            self.spread = spread.unbind()  # the rows of R S
+            self.gram = [row.unbind()[: index + 1] for index, row in enumerate((spread[:, None] * random).sum(2))]
+            self.drift = (random * self.kappa).sum(1).unbind() if form.coupled else ()  # R kappa
+        self.residual = self.marker.residual  # e0
+        self.squares = self.marker.squares.clamp(min=subjects.floor * self.marker.floor_gain)[:, None]
+        self.likelihood = None if form.likelihood is None else self.likelihood_of(subjects.outcome)
 
     def _per_chain(self, values: Tensor) -> Tensor:
         return values.to(self.dtype)[..., None, None]
 
+    def likelihood_of(self, observed: Tensor) -> Likelihood:
+        """The likelihood of any outcomes, as `Family.observe` gives them."""
+        assert self.form.likelihood is not None
+        return self.form.likelihood(observed.to(self.dtype), self.coefficients.ancillary, self.form.inner)
+
     def node(self, deviation: Tensor) -> Node:
         """Factor M at u = mu + deviation."""
-        # Gradients hold u itself fixed, which spares them every function of the variance.
-        log_variance = self.mu.detach() + deviation
-        deviation = deviation - (self.mu - self.mu.detach())
+        if self.form.random_variance:
+            # Gradients hold u itself fixed, which spares them every function of the variance.
+            log_variance = self.mu.detach() + deviation
+            deviation = deviation - (self.mu - self.mu.detach())
+        else:
+            log_variance = self.mu + deviation
         variance = log_variance.exp()
         residual = list(self.residual)
         for index, drift in enumerate(self.drift):
@@ -132,45 +122,112 @@ class Integrand:
         """The part of log p(y, u) that is free of u, for the marker in the user's units: (chains, subjects)."""
         per_visit = LOG_TWO_PI + self.form.log_variance_origin
         log_spread = self.coefficients.covariance[:, -1:, -1].log()
-        return -0.5 * (self.subjects.visits.double() * per_visit + LOG_TWO_PI + log_spread)
+        constant = -0.5 * (self.subjects.visits.double() * per_visit + LOG_TWO_PI + log_spread)
+        return constant if self.marker.log_gain is None else constant + self.marker.log_gain
 
-    def predictor_line(self, node: Node) -> tuple[Tensor, Tensor | None]:
-        """g at the mean of b given u alone, and c, its gradient in b (None where b plays no part)."""
-        origin, curves = self.form.log_variance_origin, self.form.curves
+    def given_marker(self, node: Node) -> Conditional:
+        """b - beta given the marker and u."""
+        mean, covariance = self.kappa * node.deviation, self.conditional
+        swept = node.system.sweep(self.spread)
+        for row, weighed, residual in zip(swept, node.system.weigh(swept), node.swept, strict=True):
+            mean, covariance = mean + weighed * residual, covariance - weighed[:, None] * row
+        return Conditional(mean[:, None], covariance[:, :, None])
+
+    def predictor_line(self, node: Node, bent: Conditional | None = None) -> list[tuple[Tensor, Tensor | None]]:
+        """Each linear predictor as offset + c' (b - beta), with None for c where b plays no such part.
+
+        Its curves in b are taken at the mean of `bent`, which must leave them no variance.
+        """
+        origin, curves, bends = self.form.log_variance_origin, self.form.curves, self.form.bends
         assert curves is not None
-        factors = curves(node.log_variance + origin.to(self.dtype), node.variance * origin.exp().to(self.dtype))
-        weights = self.coefficients.outcome.to(self.dtype).transpose(0, 1)
+        assert self.coefficients.outcome is not None
+        values = {}
+        if bent is not None and bends is not None and self.coefficients.bent is not None:
+            centres = self._per_chain(self.coefficients.bent.T)
+            for name, centre, direction in zip(curves.bent, centres, bends.directions.to(self.dtype), strict=True):
+                values[name] = centre + dot(direction.unbind(), bent.mean.unbind())
+        factors = curves(node.log_variance + origin.to(self.dtype), node.variance * origin.exp().to(self.dtype), values)
         sloped = [curve for curve, has_slopes in zip(factors, curves.has_slopes, strict=True) if has_slopes]
+        weights = self.coefficients.outcome.to(self.dtype).transpose(0, 1)
         rows = (weights.flatten(0, 1) @ self.subjects.covariates).unflatten(0, weights.shape[:2])[:, :, None]
-        offsets, *slopes = rows.split([len(factors), *[len(self.gram)] * len(sloped)])
-        mean = total([reduce(mul, curve, offset) for curve, offset in zip(factors, offsets.unbind(), strict=True)])
-        if not slopes:
-            return mean, None
-        gradient = total([reduce(mul, curve, slope) for curve, slope in zip(sloped, slopes, strict=True)])
+        rows, sizes = rows if bent is None else rows[:, None], [len(factors), *[len(self.kappa)] * len(sloped)]
+        lines = []
+        for offsets, *slopes in (each.split(sizes) for each in rows.split(sum(sizes))):
+            offset = total([reduce(mul, curve, each) for curve, each in zip(factors, offsets.unbind(), strict=True)])
+            terms = [reduce(mul, curve, slope) for curve, slope in zip(sloped, slopes, strict=True)]
+            lines.append((offset, total(terms) if terms else None))
+        return lines
+
+    def bend(self, node: Node, scores: Tensor) -> Conditional:
+        """b - beta given the marker, u, and standard scores (axes, points, ...) along each axis that g bends on."""
+        assert self.form.bends is not None
+        conditional = self.given_marker(node)
+        for axis, score in zip(self.form.bends.axes.to(self.dtype), scores, strict=True):
+            conditional = conditional.fix(axis[:, None, None, None, None], score)
+        return conditional
+
+    def moments_at(self, node: Node, bent: Conditional) -> Moments:
+        """g at each point of `bend`."""
+        lines = self.predictor_line(node, bent)
+        means = [offset if slopes is None else offset + (slopes * bent.mean).sum(0) for offset, slopes in lines]
+        if len(lines) > 1:
+            return Moments(torch.stack(means), None)
+        slopes = lines[0][1]
+        return Moments(means[0], None if slopes is None else bent.along(slopes)[1].relu())
+
+    def moments(self, node: Node) -> Moments:
+        """g given the marker and u."""
+        if self.form.bends is not None:
+            scores, log_weights = (each.to(self.dtype)[..., None, None, None] for each in self.form.bends.rule)
+            return self.moments_at(node, self.bend(node, scores.transpose(0, 1)))._replace(log_weights=log_weights)
+        lines = self.predictor_line(node)
+        mean, gradient = lines[0]
+        if gradient is None:
+            means = [torch.broadcast_tensors(offset, node.variance)[0] for offset, _ in lines]
+            return Moments(means[0] if len(lines) == 1 else torch.stack(means), None)
         if self.form.coupled:
             mean = mean + (gradient * self.kappa).sum(0) * node.deviation
-        return mean, gradient
-
-    def predictor_moments(self, node: Node) -> tuple[Tensor, Tensor]:
-        """The mean and variance of g given the marker and u."""
-        mean, gradient = self.predictor_line(node)
-        if gradient is None:
-            return mean, torch.zeros_like(mean)
-        swept = node.system.sweep((self.spread * gradient).sum(1).unbind())
+        swept = node.system.sweep([(row * gradient).sum(0) for row in self.spread])
         weighed = node.system.weigh(swept)
         variance = ((self.conditional * gradient).sum(1) * gradient).sum(0) - dot(weighed, swept)
-        return mean + dot(weighed, node.swept), variance.relu()
+        mean, variance, _ = torch.broadcast_tensors(mean + dot(weighed, node.swept), variance.relu(), node.variance)
+        return Moments(mean, variance)
 
     def log_joint(self, deviation: Tensor) -> Tensor:
-        """log p(y, w, u), less `log_constant`."""
+        """log p(y, w, u), less the constants of marker and outcome."""
         node = self.node(deviation)
-        if self.form.family is None:
+        if self.likelihood is None:
             return self.log_marker(node)
-        log_outcome = FAMILIES[self.form.family].log_expected(self.subjects.outcome, *self.predictor_moments(node))
+        moments = self.moments(node)
+        log_outcome = moments.log_average(moments.log_expected(self.likelihood))
         return self.log_marker(node) + self.subjects.has_outcome * log_outcome
 
     def integrate(self, deviation: Tensor, log_weights: Tensor) -> Tensor:
         """log p(y, w) in float64, (chains, subjects), from nodes and their log weights."""
-        terms = self.log_joint(deviation) + log_weights
-        peak = terms.detach().amax(1, keepdim=True)  # unlike logsumexp's, this gradient reuses the exponentials
-        return ((terms - peak).exp().sum(1).log() + peak[:, 0]).double() + self.log_constant()
+        value = log_sum(self.log_joint(deviation) + log_weights, 1).double() + self.log_constant()
+        if self.likelihood is None or self.likelihood.constant is None:
+            return value
+        return value + self.subjects.has_outcome * self.likelihood.constant
+
+    def at_entry(self, with_marker: bool) -> "Integrand":
+        """The integrand of reaching one's entry, with or without the marker."""
+        assert self.form.likelihood is not None
+        observed, is_delayed = self.form.likelihood.at_entry(self.subjects.outcome)
+        subjects = self.subjects._replace(outcome=observed, has_outcome=is_delayed * self.subjects.has_outcome)
+        if not with_marker:
+            subjects = subjects._replace(series=None, visits=0 * subjects.visits, floor=0 * subjects.floor)
+        return Integrand(self.form, self.coefficients, subjects)
+
+    def log_selection(self, place: "Placement") -> Tensor | float:
+        """The log probability (chains, subjects) that a member of the population reaches each subject's entry."""
+        if not self.form.truncated:
+            return 0.0
+        unseen = self.at_entry(with_marker=False)
+        return unseen.subjects.has_outcome * unseen.integrate(*place(unseen))
+
+    def log_likelihood(self, place: "Placement") -> Tensor:
+        """Each subject's log likelihood (chains, subjects), given that it was there to be seen."""
+        return self.integrate(*place(self)) - self.log_selection(place)
+
+
+Placement = Callable[[Integrand], tuple[Tensor, Tensor]]  # nodes u - mu and their log weights

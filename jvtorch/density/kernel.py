@@ -1,34 +1,52 @@
 """The likelihood of a chunk of subjects with its gradient: the one function that is compiled."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from jvtorch.density.compiled import Function, compile_function
-from jvtorch.density.integral import Coefficients, Form, Integrand
+from jvtorch.density.integral import Integrand
 from jvtorch.density.quadrature import Rule
-from jvtorch.density.reduction import Subjects
+from jvtorch.density.series import PaddedRows, Subjects, Triangles, Weights
+from jvtorch.density.structure import Coefficients, Form
+from jvtorch.tensors import list_tensors, map_tensors
 
-# Chains, subjects, nodes and the sizes of the designs may vary without a new compilation.
-AXES = (
-    *("c", "c..", "cp", "cr", "c.z"),  # Coefficients
-    *("..n", "p.n", "rmn", "n", "n", "n", "n", "zn"),  # Subjects
-    *("k", "k"),  # Rule
-)
+# Chains, subjects, nodes, visits and the sizes of the designs may vary without a new compilation.
+AXES: dict[type, dict[str, str]] = {
+    Coefficients: {"log_variance": "c", "covariance": "c..", "outcome": "c.z", "ancillary": "c.", "bent": "c."},
+    Weights: {"reached": "cp", "within": "cr", "variance": "cs", "residual": "c."},
+    Subjects: {"visits": "n", "floor": "n", "outcome": ".n", "has_outcome": "n", "covariates": "zn"},
+    Triangles: {"random": "..n", "reached": "p.n", "leftover": "rmn"},
+    PaddedRows: {"random": ".mn", "fixed": "pmn", "mask": "mn", "spans": ".n", "variance": "smn", "gaps": "mn"},
+    Rule: {"points": "k", "log_weights": "k"},
+}
+POINT_AXES = {"inner": "i", "rule": "j"}  # the first axis of the rules in g and in b
 
 
 def kernel(coefficients: Coefficients, subjects: Subjects, rule: Rule, form: Form) -> Sequence[Tensor]:
-    """The log likelihood (chains,), then its gradient in each of the coefficients."""
+    """The log likelihood (chains,), then its gradient in each tensor of the coefficients."""
     with torch.enable_grad():
-        leaves = Coefficients(*(tensor.detach().requires_grad_() for tensor in coefficients))
-        integrand = Integrand(form, leaves, subjects)
-        value = integrand.integrate(*rule.place(integrand)).sum(1)
-        return value.detach(), *torch.autograd.grad(value.sum(), leaves, materialize_grads=True)
+        leaves = map_tensors(lambda tensor: tensor.detach().requires_grad_(), coefficients)
+        value = Integrand(form, leaves, subjects).log_likelihood(rule.place).sum(1)
+        return value.detach(), *torch.autograd.grad(value.sum(), list_tensors(leaves), materialize_grads=True)
 
 
 def compiled_kernel(
     coefficients: Coefficients, subjects: Subjects, rule: Rule, form: Form, announce: Callable[[], None]
 ) -> Function:
     """`kernel`, compiled for this form, precision, number of random terms and number of placement steps."""
-    return compile_function(kernel, (coefficients, subjects, rule, form), AXES, announce)
+    arguments = coefficients, subjects, rule, form
+    return compile_function(kernel, arguments, _axes(arguments), announce)
+
+
+def _axes(record: Any, letter: str = "") -> list[str]:
+    words = []
+    for name, field in zip(getattr(record, "_fields", repeat("")), record, strict=False):
+        if isinstance(field, Tensor):
+            words.append(AXES.get(type(record), {}).get(name, letter.ljust(field.dim(), ".")))
+        elif isinstance(field, tuple):
+            words += _axes(field, POINT_AXES.get(name, ""))
+    return words

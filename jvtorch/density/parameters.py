@@ -1,29 +1,50 @@
 """From the unconstrained position that samplers move to the population's parameters.
 
-Inside, the marker is a standardised residual and the designs are orthonormal ("working" units). A
-position holds, in order: the mean's coefficients, the mean log variance, the log SDs of the subject
-effects (b first, u last), their partial correlations through atanh, and the outcome's coefficients.
+Inside, the marker is a standardised residual and the designs are orthonormal ("working" units). The subject
+effects are b, then u. Without a random variance u keeps its place, with an SD of 1 that nothing uses.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+from jvtorch.density.correlations import cholesky_factor, from_pairs, to_pairs, triangular_factor
+from jvtorch.density.families import Family
+from jvtorch.density.residuals import Residuals
+
+
+class Blocks(NamedTuple):
+    """The lengths of a position's blocks, in order."""
+
+    mean: int
+    log_variance: int  # its mean at the cohort's average covariates, then its slopes
+    log_sd: int  # of the subject effects
+    partial: int  # their partial correlations, through atanh
+    residual: int
+    ancillary: int
+    outcome: int
 
 
 class Population(NamedTuple):
     """Population parameters in working units, for a batch of chains."""
 
     mean: Tensor  # (chains, p)
-    log_variance: Tensor  # (chains,)
+    log_variance: Tensor  # (chains, 1 + s)
     scale_tril: Tensor  # (chains, q + 1, q + 1): the Cholesky factor of the effects' covariance
-    outcome: Tensor  # (chains, columns)
+    residual: Tensor  # (chains, ...): see `Residuals`
+    ancillary: Tensor  # (chains, a): see `Family`
+    outcome: Tensor  # (chains, columns): for each linear predictor in turn
 
     @property
     def covariance(self) -> Tensor:
         """The covariance of (b, u), (chains, q + 1, q + 1)."""
         return self.scale_tril @ self.scale_tril.mT
+
+    def select(self, chains: slice) -> "Population":
+        """Some of the batch."""
+        return Population(*(field[chains] for field in self))
 
 
 class Recentring(NamedTuple):
@@ -41,66 +62,73 @@ class Recentring(NamedTuple):
         """Centred less plain coefficients, (chains, columns). Either kind may be given, since they differ only
         in terms that play no part here."""
         shift = torch.addmm(self.offset, mean, self.weights)
-        return (shift[:, None] @ (outcome @ self.shear).view(len(mean), len(self.offset), -1)).squeeze(1)
+        return (shift[:, None] @ (outcome @ self.shear).unflatten(1, (len(self.offset), -1))).squeeze(1)
 
 
 class Parametrisation(NamedTuple):
     """The maps from a position to working units, and from those to the user's."""
 
     correlate: str
+    random_variance: bool
+    residuals: Residuals
     mean_basis: Tensor  # (p, p): the user's coefficients are mean_origin + mean_basis @ mean
     mean_origin: Tensor  # (p,)
     twins: Tensor  # (q, p): picks each random term's population mean out of the user's coefficients
     effect_basis: Tensor  # (q + 1, q + 1): takes deviations of (b, u) to the user's units
     log_variance_origin: Tensor  # (): twice the log of the marker's working unit
-    outcome_basis: Tensor  # (columns, columns): the user's coefficients are outcome_basis @ outcome
+    variance_basis: Tensor  # (1 + s, 1 + s): as `mean_basis`, for the log variance
+    outcome_basis: Tensor  # (columns, columns): to the coefficients of the user's design in the family's working g
     outcome_blur: Tensor  # (columns, columns): see `_stretch`
     outcome_is_latent: Tensor  # (columns,): 1 for a column that involves subject effects
+    outcome_origin: Tensor  # (columns,): the family's origin at the intercept, and zeros
+    family: Family = Family()
     recentring: Recentring | None = None
     recentred: tuple[int, ...] = ()  # the user's outcome coefficients that it changes
 
     @property
     def effects(self) -> int:
-        """The number of subject effects, q + 1."""
+        """q + 1."""
         return len(self.effect_basis)
+
+    @property
+    def varying(self) -> int:
+        """How many of the leading subject effects vary: all, or all but u."""
+        return self.effects - (not self.random_variance)
 
     @property
     def correlated(self) -> int:
         """How many of the leading subject effects are correlated."""
-        return {"all": self.effects, "coefficients": self.effects - 1, "none": 0}[self.correlate]
+        return {"all": self.varying, "coefficients": self.effects - 1, "none": 0}[self.correlate]
 
     @property
-    def sizes(self) -> list[int]:
-        """The lengths of a position's five blocks."""
+    def sizes(self) -> Blocks:
+        """The lengths of a position's blocks."""
         pairs = self.correlated * (self.correlated - 1) // 2
-        return [len(self.mean_origin), 1, self.effects, pairs, len(self.outcome_basis)]
+        marker = len(self.mean_origin), len(self.variance_basis), self.varying, pairs, self.residuals.size
+        return Blocks(*marker, self.family.ancillaries, len(self.outcome_basis))
 
     def constrain(self, position: Tensor) -> tuple[Population, Tensor]:
         """The population at positions (chains, dimension), and the log Jacobian (chains,) up to a constant.
 
-        The Jacobian is that of the covariance matrix itself (Lewandowski, Kurowicka & Joe 2009).
+        The Jacobian is that of the effects' covariance matrix and the outcome's working coefficients.
         """
-        mean, log_variance, log_sd, partial, free = position.split(self.sizes, 1)
-        layout = _layout(self.effects, self.correlated, position.device)
-        log_cosh = partial.cosh().log()
-        shape = (-1, self.effects, self.effects)
-        unit_rows = (partial.tanh() @ layout.place + layout.identity).view(shape)
-        scale_tril = unit_rows * (log_sd[:, :, None] - (log_cosh @ layout.before).view(shape)).exp()
+        mean, log_variance, log_sd, partial, residual, ancillary, free = position.split(list(self.sizes), 1)
+        log_sd = log_sd if self.random_variance else pad(log_sd, (0, 1))
+        scale_tril, log_jacobian = cholesky_factor(partial, log_sd, self.correlated)
         outcome, log_stretch = self._stretch(free)
         if self.recentring is not None:
             outcome = outcome - self.recentring(mean, outcome)
-        log_jacobian = log_sd @ layout.sd_powers - log_cosh @ layout.partial_powers + log_stretch
-        return Population(mean, log_variance.squeeze(1), scale_tril, outcome), log_jacobian
+        return Population(mean, log_variance, scale_tril, residual, ancillary, outcome), log_jacobian + log_stretch
 
-    def _stretch(self, free: Tensor) -> tuple[Tensor, Tensor]:
+    def _stretch(self, free: Tensor) -> tuple[Tensor, Tensor | float]:
         """Put the common scale of the outcome's coefficients on a log axis.
 
         Uncertainty about a subject's effects blurs g, so the data fix only coefficients / sqrt(1 + r^2),
         with r^2 = coefficients' outcome_blur coefficients. Sampling asinh(r) in place of r straightens the
         ridge along which all coefficients grow together.
         """
-        if free.shape[1] == 0:
-            return free, free.sum(1)
+        if not self.family.precision:
+            return free, 0.0
         radius = (((free @ self.outcome_blur) * free).sum(1, keepdim=True) + 1e-12).sqrt()
         cosh = radius.cosh()
         ratio = radius.tanh() / radius
@@ -111,66 +139,65 @@ class Parametrisation(NamedTuple):
         """The marker's fixed coefficients, (chains, p)."""
         return self.mean_origin + population.mean @ self.mean_basis.T
 
+    @property
+    def variance_origin(self) -> Tensor:
+        """As `mean_origin`, for the log variance: (1 + s,)."""
+        return pad(self.log_variance_origin[None], (0, len(self.variance_basis) - 1))
+
+    def user_log_variance(self, population: Population) -> Tensor:
+        """The log variance's coefficients, (chains, 1 + s)."""
+        return self.variance_origin + population.log_variance @ self.variance_basis.T
+
     def user_centre(self, population: Population) -> Tensor:
-        """The population mean of (b, u), (chains, q + 1)."""
-        log_variance = population.log_variance + self.log_variance_origin
-        return torch.cat([self.user_mean(population) @ self.twins.T, log_variance[:, None]], 1)
+        """The population mean of (b, u), with u at the cohort's average variance covariates: (chains, q + 1)."""
+        log_variance = population.log_variance[:, :1] + self.log_variance_origin
+        return torch.cat([self.user_mean(population) @ self.twins.T, log_variance], 1)
+
+    def _all_outcome(self, population: Population) -> Tensor:
+        return self.outcome_origin + self.family.unit * population.outcome @ self.outcome_basis.T
 
     def user_outcome(self, population: Population) -> Tensor:
-        """The outcome's coefficients, (chains, columns)."""
-        return population.outcome @ self.outcome_basis.T
+        """The outcome's coefficients (chains, predictors, columns), with zero for a hidden intercept."""
+        hidden = int(self.family.hides_intercept)
+        return pad(self._all_outcome(population)[:, hidden:], (hidden, 0)).unflatten(1, (self.family.predictors, -1))
+
+    def user_own(self, population: Population) -> tuple[Tensor, Tensor]:
+        """See `Family.report`."""
+        return self.family.report(population.ancillary, self._all_outcome(population)[:, :1])
 
     def report(self, population: Population) -> Tensor:
-        """The parameters that a summary lists, (chains, dimension), in a position's five blocks."""
-        factor = self.effect_basis @ population.scale_tril
+        """The parameters that a summary lists, (chains, dimension). The family's own come last."""
+        factor = (self.effect_basis @ population.scale_tril)[:, : self.varying]
         sd = factor.norm(dim=2)
-        correlation = factor @ factor.mT / (sd[:, :, None] * sd[:, None, :])
-        first, second = torch.triu_indices(self.correlated, self.correlated, 1, device=sd.device)
-        marker = [self.user_mean(population), self.user_centre(population)[:, -1:], sd, correlation[:, first, second]]
-        return torch.cat([*marker, self.user_outcome(population)], 1)
+        rows = (factor / sd[:, :, None])[:, : self.correlated]
+        marker = [self.user_mean(population), self.user_log_variance(population), sd, to_pairs(rows @ rows.mT)]
+        outcome = [self._all_outcome(population)[:, int(self.family.hides_intercept) :], self.user_own(population)[0]]
+        return torch.cat([*marker, self.residuals.report(population.residual)[0], *outcome], 1)
 
     def restore(self, values: Tensor) -> Population:
         """The inverse of `report`."""
-        mean, log_variance, sd, pairs, outcome = values.split(self.sizes, 1)
-        correlation = torch.diag_embed(torch.ones_like(sd))
-        first, second = torch.triu_indices(self.correlated, self.correlated, 1, device=sd.device)
-        correlation[:, first, second] = correlation[:, second, first] = pairs
-        factor = torch.linalg.solve(self.effect_basis, sd[:, :, None] * torch.linalg.cholesky(correlation))
+        sizes, hidden, varying = self.sizes, self.family.hides_intercept, self.varying
+        mean, log_variance, sd, pairs, residual, outcome, own = values.split(
+            [*sizes[:5], sizes.outcome - hidden, sizes.ancillary + hidden], 1
+        )
+        factor = sd[:, :, None] * torch.linalg.cholesky(from_pairs(pairs, varying, self.correlated))
+        ancillary, intercept = self.family.restore(own)
+        outcome = outcome if intercept is None else torch.cat([intercept, outcome], 1)
         return Population(
-            torch.linalg.solve(self.mean_basis, (mean - self.mean_origin).T).T,
-            log_variance[:, 0] - self.log_variance_origin,
-            triangular_factor(factor),
-            torch.linalg.solve(self.outcome_basis, outcome.T).T,
+            _solve(self.mean_basis, mean - self.mean_origin),
+            _solve(self.variance_basis, log_variance - self.variance_origin),
+            self.embed(triangular_factor(torch.linalg.solve(self.effect_basis[:varying, :varying], factor))),
+            self.residuals.restore(residual),
+            ancillary,
+            _solve(self.outcome_basis, (outcome - self.outcome_origin) / self.family.unit),
         )
 
-
-def triangular_factor(factor: Tensor) -> Tensor:
-    """The Cholesky factor of `factor` `factor`', (..., k, k), without forming that product."""
-    triangle = torch.linalg.qr(factor.mT).R.mT
-    return triangle * triangle.diagonal(dim1=-2, dim2=-1).sign()[..., None, :]
-
-
-class _Layout(NamedTuple):
-    """Constant matrices that turn partial correlations into a flattened Cholesky factor."""
-
-    identity: Tensor  # (effects^2,)
-    place: Tensor  # (pairs, effects^2): each partial correlation's own entry
-    before: Tensor  # (pairs, effects^2): the later entries of its row
-    sd_powers: Tensor  # (effects,)
-    partial_powers: Tensor  # (pairs,)
+    def embed(self, factor: Tensor) -> Tensor:
+        """`Population.scale_tril`, from the factor (chains, varying, varying) of the effects that vary."""
+        whole = torch.eye(self.effects, dtype=factor.dtype).repeat(len(factor), 1, 1)
+        whole[:, : self.varying, : self.varying] = factor
+        return whole
 
 
-@cache
-def _layout(effects: int, correlated: int, device: torch.device) -> _Layout:
-    rows, columns = torch.tril_indices(correlated, correlated, -1, device=device)
-    entries = torch.arange(effects**2, device=device)
-    in_row, column = entries // effects == rows[:, None], entries % effects - columns[:, None]
-    sd_powers = torch.where(entries[:effects] < correlated, correlated + 1, 2)
-    parts = (
-        entries % (effects + 1) == 0,
-        in_row & (column == 0),
-        in_row & (column > 0),
-        sd_powers,
-        correlated - columns,
-    )
-    return _Layout(*(part.double() for part in parts))
+def _solve(basis: Tensor, values: Tensor) -> Tensor:
+    return torch.linalg.solve(basis, values.T).T

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from jvtorch.density.correlations import layout
 from jvtorch.density.parameters import Parametrisation
-from jvtorch.density.prior import NORMAL_FREEDOM, Prior
+from jvtorch.density.prior import NORMAL_FREEDOM, Prior, Stated
 from jvtorch.errors import InputError, require_known
 
 ARGUMENTS = {
@@ -22,19 +23,33 @@ ARGUMENTS = {
     "inverse_wishart": ("k", "s"),
 }
 ON_THE_LINE = ("normal", "student_t")
+POSITIVE = (*ON_THE_LINE, "half_normal", "half_student_t")
 GROUPS = {
     "mean": ON_THE_LINE,
     "log_variance": ON_THE_LINE,
-    "random_sd": (*ON_THE_LINE, "half_normal", "half_student_t", "gamma_precision"),
-    "random_corr": ("lkj",),
     "covariance": ("inverse_wishart",),
+    "random_sd": (*POSITIVE, "gamma_precision"),
+    "random_corr": ("lkj",),
+    "residual_corr": (*POSITIVE, "lkj"),
     "outcome": ON_THE_LINE,
+    "cutpoint": ON_THE_LINE,
+    "outcome_sd": POSITIVE,
+    "outcome_dispersion": POSITIVE,
+    "baseline": POSITIVE,
 }
+OWN_GROUPS = ("cutpoint", "outcome_sd", "outcome_dispersion", "baseline")
 SPREAD = "random_sd[log_variance]"
 
 # The defaults, in working units.
 MEAN_SD, LOG_VARIANCE_MEAN, LOG_VARIANCE_SD, OBSERVED_SD, LATENT_SD = 2.5, -1.0, 2.0, 2.5, 1.0
 SD_FREEDOM, SPREAD_SCALE, LKJ_ETA = 3.0, 1.0, 2.0
+VARIANCE_SLOPE_SD, AR1_LOGIT_SD, RESIDUAL_ETA = 1.0, 1.75, 1.0
+FLAT_SD = 1e4  # for a number whose prior is stated elsewhere
+RESIDUAL_DEFAULTS = {
+    "ar1": f"at the median gap between visits, its logit is normal(0, {AR1_LOGIT_SD:g})",
+    "unstructured": f"lkj({RESIDUAL_ETA:g})",
+}
+SLOPES_DEFAULT = f"; slopes normal(0, {VARIANCE_SLOPE_SD:g}) per SD of each orthogonalised term"
 DEFAULTS = {
     "mean": f"normal(0, {MEAN_SD:g}) marker SDs per SD of each orthogonalised term",
     "log_variance": f"normal({LOG_VARIANCE_MEAN:g}, {LOG_VARIANCE_SD:g}) for the standardised marker",
@@ -96,29 +111,65 @@ def build_prior(choices: Mapping[str, Choice], names: list[str], maps: Parametri
     coefficients of a constant at the marker's average, where the default prior on the mean is centred.
     """
     require_known("prior name", choices, [*names, *GROUPS])
+    for key in choices:
+        if group_of(key) in ("residual_corr", *OWN_GROUPS) and group_of(key) not in map(group_of, names):
+            raise InputError(f"This model has no {key}, so it cannot have a prior.")
     chosen = {name: choices.get(name, choices.get(group_of(name))) for name in names}
 
     def of(group: str) -> list[Choice | None]:
         return [choice for name, choice in chosen.items() if group_of(name) == group]
 
-    one = flat_mean.new_ones(1)
-    outcome_sd = OBSERVED_SD + (LATENT_SD - OBSERVED_SD) * maps.outcome_is_latent
+    sizes, family, ones = maps.sizes, maps.family, flat_mean.new_ones
+    hidden = int(family.hides_intercept)
+    own = list(chosen.values())[len(names) - sizes.ancillary - hidden :]
+    stated, residual_powers = _stated_priors(of("residual_corr"), own, maps)
+    outcome, outcome_sd = (
+        [None] * hidden + of("outcome"),
+        OBSERVED_SD + (LATENT_SD - OBSERVED_SD) * maps.outcome_is_latent,
+    )
+    if hidden and own[0]:
+        outcome_sd[0] = FLAT_SD
+    variance_centre, variance_sd = 0 * ones(sizes.log_variance), VARIANCE_SLOPE_SD * ones(sizes.log_variance)
+    variance_centre[0], variance_sd[0] = LOG_VARIANCE_MEAN, LOG_VARIANCE_SD
+    residual_sd = FLAT_SD if residual_powers is not None or any(of("residual_corr")) else AR1_LOGIT_SD
+    flat = flat_mean.new_tensor([FLAT_SD**2 * bool(choice) for choice in own[hidden:]]).diag()
+    free = torch.block_diag(residual_sd**2 * ones(sizes.residual).diag(), family.ancillary_covariance + flat)
     covariance = _covariance_terms(covariance_choices(choices, names, maps), maps.correlated)
     blocks = [
-        _linear_block(of("mean"), maps.mean_basis, maps.mean_origin, flat_mean, MEAN_SD * torch.ones_like(flat_mean)),
-        _linear_block(
-            of("log_variance"),
-            one[None],
-            maps.log_variance_origin * one,
-            LOG_VARIANCE_MEAN * one,
-            LOG_VARIANCE_SD * one,
-        ),
-        _linear_block(of("outcome"), maps.outcome_basis, 0 * outcome_sd, 0 * outcome_sd, outcome_sd),
+        _linear_block(of("mean"), maps.mean_basis, maps.mean_origin, flat_mean, MEAN_SD * ones(sizes.mean)),
+        _linear_block(of("log_variance"), maps.variance_basis, maps.variance_origin, variance_centre, variance_sd),
+        _linear_block(outcome, family.unit * maps.outcome_basis, maps.outcome_origin, 0 * outcome_sd, outcome_sd),
+        (torch.linalg.cholesky(free).inverse(), 0 * ones(len(free)), NORMAL_FREEDOM * ones(len(free))),
         covariance[:3],
     ]
-    recentring = None if any(of("outcome")[index] for index in maps.recentred) else maps.recentring
+    recentring = None if any(outcome[index] for index in maps.recentred) else maps.recentring
     whitening, offset, freedom = zip(*blocks, strict=True)
-    return Prior(torch.block_diag(*whitening), torch.cat(offset), torch.cat(freedom), *covariance[3:-1], recentring)
+    affine = torch.block_diag(*whitening), torch.cat(offset), torch.cat(freedom)
+    return Prior(*affine, *covariance[3:7], recentring, residual_powers, stated)
+
+
+def _stated_priors(
+    residual: list[Choice | None], own: list[Choice | None], maps: Parametrisation
+) -> tuple[Stated | None, Tensor | None]:
+    """`Prior.stated` and `Prior.residual_powers`."""
+    powers = None
+    if maps.residuals.kind == "unstructured":
+        if len(set(residual)) > 1 or (residual[0] and residual[0].family != "lkj"):
+            raise InputError("Unstructured correlations share one prior: write lkj(eta) under residual_corr.")
+        eta, times = residual[0].values[0] if residual[0] else RESIDUAL_ETA, len(maps.residuals.grid)
+        powers, residual = (
+            layout(times, times, torch.device("cpu")).partial_powers + 2 * (eta - 1),
+            [None] * len(residual),
+        )
+    elif residual and residual[0] and residual[0].family == "lkj":
+        raise InputError(f"AR(1)'s residual_corr cannot have an lkj prior. It takes {' or '.join(POSITIVE)}.")
+    if maps.family.kind == "ordinal" and len(set(own)) > 1:
+        raise InputError("The cutpoints share one prior: write it under cutpoint.")
+    if maps.family.kind == "survival" and own[0] and own[0].family not in ON_THE_LINE:
+        raise InputError(f"baseline[Intercept] may be negative, so it takes {' or '.join(ON_THE_LINE)}.")
+    given = {place: choice.as_t() for place, choice in enumerate(residual + own) if choice}
+    settings = maps.mean_origin.new_tensor(list(given.values()))
+    return Stated(maps, torch.tensor(list(given)), *settings.T) if given else None, powers
 
 
 def _linear_block(
@@ -141,7 +192,7 @@ def _linear_block(
 class CovarianceChoices(NamedTuple):
     """The prior on the covariance of `basis` times the working effects."""
 
-    basis: Tensor  # (q + 1, q + 1)
+    basis: Tensor  # (varying, varying)
     sds: list[Choice]  # for each effect; an inverse Wishart for each that it covers
     eta: float  # of the LKJ prior
 
@@ -158,9 +209,11 @@ def covariance_choices(choices: Mapping[str, Choice], names: list[str], maps: Pa
         size = _wishart_size(wishart, choices, spreads, maps)
         given[:size] = [wishart] * size
     # Defaults alone act on the orthogonalised effects, which makes them free of the time origin.
-    basis = maps.effect_basis if lkj or any(given[:-1]) else torch.eye(maps.effects, dtype=torch.float64)
-    defaults = [Choice("half_student_t", (SD_FREEDOM, float(row.norm()))) for row in basis[:-1]]
-    defaults.append(Choice("half_normal", (SPREAD_SCALE,)))
+    q = maps.effects - 1
+    basis = maps.effect_basis if lkj or any(given[:q]) else torch.eye(maps.effects, dtype=torch.float64)
+    basis = basis[: maps.varying, : maps.varying]
+    defaults = [Choice("half_student_t", (SD_FREEDOM, float(row.norm()))) for row in basis[:q]]
+    defaults += [Choice("half_normal", (SPREAD_SCALE,))] * maps.random_variance
     sds = [choice or default for choice, default in zip(given, defaults, strict=True)]
     return CovarianceChoices(basis, sds, lkj.values[0] if lkj else LKJ_ETA)
 
@@ -189,7 +242,7 @@ def _covariance_terms(chosen: CovarianceChoices, correlated: int) -> Prior:
 def _wishart_size(wishart: Choice, choices: Mapping[str, Choice], spreads: list[str], maps: Parametrisation) -> int:
     size = maps.correlated
     if size == 0:
-        raise InputError("A `covariance` prior needs correlated effects. With correlate='none', use `random_sd`.")
+        raise InputError("A `covariance` prior needs correlated effects, and this model has none. Use `random_sd`.")
     if wishart.values[0] <= size - 1:
         raise InputError(
             f"inverse_wishart with k = {wishart.values[0]:g} is improper for {size} correlated effects; "

@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
-from jvtorch.density.parameters import Parametrisation, Population, triangular_factor
-from jvtorch.density.prior import Prior
+from jvtorch.density.correlations import to_partials, triangular_factor
+from jvtorch.density.parameters import Parametrisation, Population
+from jvtorch.density.prior import Prior, Stated
 from jvtorch.density.prior_choices import Choice, CovarianceChoices
 
 LEAST_PRECISION = 1e-200  # a vague gamma prior's draws underflow
@@ -14,29 +15,60 @@ def draw_prior(
     maps: Parametrisation, prior: Prior, covariance: CovarianceChoices, count: int, random: np.random.Generator
 ) -> Population:
     """`count` independent draws."""
-    sizes = [maps.sizes[0], 1, maps.sizes[-1]]
+    blocks = maps.sizes
+    sizes = [blocks.mean, blocks.log_variance, blocks.outcome, blocks.residual, blocks.ancillary]
     block = slice(sum(sizes))
     standard = torch.from_numpy(random.standard_t(prior.freedom[block].numpy(), (count, sum(sizes))))
     coefficients = torch.linalg.solve(prior.whitening[block, block], (standard - prior.offset[block]).T).T
-    mean, log_variance, outcome = coefficients.split(sizes, 1)
+    mean, log_variance, outcome, residual, ancillary = coefficients.split(sizes, 1)
     if prior.recentring is not None:
         outcome = outcome - prior.recentring(mean, outcome)
+    if prior.residual_powers is not None:
+        times = len(maps.residuals.grid)
+        eta = (float(prior.residual_powers[0]) - times) / 2 + 1
+        residual = to_partials(torch.from_numpy(_lkj(eta, times, count, random)))
+    scale_tril = maps.embed(_draw_covariance(covariance, maps.correlated, count, random))
+    population = Population(mean, log_variance, scale_tril, residual, ancillary, outcome)
+    return population if prior.stated is None else _with_stated(population, prior.stated, random)
 
-    size, first = maps.correlated, covariance.sds[0]
-    factor = np.tile(np.eye(maps.effects), (count, 1, 1))
-    if first.family == "inverse_wishart":
+
+def _draw_covariance(covariance: CovarianceChoices, size: int, count: int, random: np.random.Generator) -> torch.Tensor:
+    factor = np.tile(np.eye(len(covariance.sds)), (count, 1, 1))
+    if size and (first := covariance.sds[0]).family == "inverse_wishart":
         factor[:, :size, :size] = (
             np.linalg.inv(_bartlett(first.values[0], size, count, random)).mT * first.values[1] ** 0.5
         )
     else:
-        # The correlations of a Wishart matrix with 2 eta + size - 1 degrees of freedom are LKJ(eta).
-        rows = _bartlett(2 * covariance.eta + size - 1, size, count, random)
-        factor[:, :size, :size] = rows / np.linalg.norm(rows, axis=2, keepdims=True)
+        factor[:, :size, :size] = _lkj(covariance.eta, size, count, random)
     for index, choice in enumerate(covariance.sds):
         if choice.family != "inverse_wishart":
             factor[:, index] *= _draw_sd(choice, count, random)[:, None]
-    scale_tril = triangular_factor(torch.linalg.solve(covariance.basis, torch.from_numpy(factor)))
-    return Population(mean, log_variance[:, 0], scale_tril, outcome)
+    return triangular_factor(torch.linalg.solve(covariance.basis, torch.from_numpy(factor)))
+
+
+def _with_stated(population: Population, stated: Stated, random: np.random.Generator) -> Population:
+    """Replace the numbers that have priors of their own."""
+    maps, places, correlations = stated.maps, stated.places.tolist(), population.residual.shape[1]
+    family = maps.family
+    values = torch.cat([maps.residuals.report(population.residual)[0], maps.user_own(population)[0]], 1)
+    for place, *settings in zip(places, *(field.tolist() for field in stated[2:]), strict=True):
+        signed = family.kind == "ordinal" or (family.hides_intercept and place == correlations)
+        bounds = (0, 1) if place < correlations else (-np.inf if signed else 0, np.inf)
+        values[:, place] = torch.from_numpy(_draw_t(*settings, *bounds, len(values), random))
+    residual, own = values.tensor_split([correlations], 1)
+    ancillary, intercept = family.restore(own.sort().values if family.kind == "ordinal" else own)
+    outcome = population.outcome.clone()
+    if intercept is not None and correlations in places:
+        outcome[:, 0] = 0
+        rest = maps.outcome_origin[0] + outcome @ maps.outcome_basis[0]
+        outcome[:, 0] = (intercept[:, 0] - rest) / maps.outcome_basis[0, 0]
+    return population._replace(residual=maps.residuals.restore(residual), ancillary=ancillary, outcome=outcome)
+
+
+def _lkj(eta: float, size: int, count: int, random: np.random.Generator) -> np.ndarray:
+    """Cholesky factors. The correlations of a Wishart matrix with 2 eta + size - 1 degrees of freedom are LKJ(eta)."""
+    rows = _bartlett(2 * eta + size - 1, size, count, random)
+    return rows / np.linalg.norm(rows, axis=2, keepdims=True)
 
 
 def _bartlett(freedom: float, size: int, count: int, random: np.random.Generator) -> np.ndarray:
@@ -48,7 +80,13 @@ def _bartlett(freedom: float, size: int, count: int, random: np.random.Generator
 def _draw_sd(choice: Choice, count: int, random: np.random.Generator) -> np.ndarray:
     if choice.family == "gamma_precision":
         return random.gamma(choice.values[0], 1 / choice.values[1], count).clip(LEAST_PRECISION) ** -0.5
+    return _draw_t(*choice.as_t(), 0, np.inf, count, random)
+
+
+def _draw_t(
+    freedom: float, location: float, scale: float, low: float, high: float, count: int, random: np.random.Generator
+) -> np.ndarray:
     from scipy.special import stdtr, stdtrit
 
-    freedom, location, scale = choice.as_t()
-    return location - scale * stdtrit(freedom, random.random(count) * stdtr(freedom, location / scale))
+    least, most = stdtr(freedom, (location - np.array([high, low])) / scale)
+    return location - scale * stdtrit(freedom, least + (most - least) * random.random(count))

@@ -8,11 +8,15 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from jvtorch.density.families import FAMILIES
-from jvtorch.density.integral import Structure
-from jvtorch.density.parameters import Parametrisation, Population, triangular_factor
+from jvtorch.density.correlations import triangular_factor
+from jvtorch.density.integral import LOG_TWO_PI, Integrand
+from jvtorch.density.parameters import Parametrisation, Population
 from jvtorch.density.prior import Prior
-from jvtorch.density.reduction import Subjects
+from jvtorch.density.quadrature import stretched_rule
+from jvtorch.density.series import Subjects
+from jvtorch.density.structure import Structure
+
+ENTRY_NODES = 47
 
 
 class PaddedCohort(NamedTuple):
@@ -21,7 +25,10 @@ class PaddedCohort(NamedTuple):
     mask: Tensor  # (subjects, visits): true for a real visit
     fixed: Tensor  # (subjects, visits, p)
     random: Tensor  # (subjects, visits, q)
+    variance: Tensor  # (subjects, visits, 1 + s)
+    time: Tensor  # (subjects, visits)
     covariates: Tensor  # (subjects, k): as in `Subjects`
+    exposure: Tensor  # (subjects, e): offsets, or entry and time
     has_outcome: Tensor  # (subjects,): true or false
     marker: Tensor | None  # (subjects, visits); None simulates it
     outcome: Tensor | None  # (subjects,); None simulates it
@@ -41,39 +48,71 @@ def sample_population(maps: Parametrisation, prior: Prior, report: bool) -> tupl
 
 def sample_subjects(
     structure: Structure, population: Population, cohort: PaddedCohort
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """The sites `effects`, `marker` and `outcome`, for a population with a batch of one.
 
-    Returns (b, u) as (subjects, q + 1), the marker (subjects, visits) and the outcome (subjects,).
+    Returns (b, u) as (subjects, q + 1), the marker (subjects, visits) and the outcome as `Family.value` has it.
     """
-    maps, predictor = structure.parametrisation, structure.predictor
-    centre, scale_tril = (
-        maps.user_centre(population)[0],
-        triangular_factor(maps.effect_basis @ population.scale_tril[0]),
-    )
+    maps = structure.parametrisation
     with pyro.plate("subjects", len(cohort.mask)):
-        effects = pyro.sample("effects", dist.MultivariateNormal(centre, scale_tril=scale_tril))
-        coefficients, log_variance = effects[..., :-1], effects[..., -1]
-        own = (cohort.random * (coefficients - centre[:-1])[..., None, :]).sum(-1)
-        visits = dist.Normal(cohort.fixed @ maps.user_mean(population)[0] + own, (log_variance / 2).exp()[..., None])
-        marker = pyro.sample("marker", visits.mask(cohort.mask).to_event(1), obs=cohort.marker)
-        if predictor is None:
-            return effects, marker, torch.full_like(log_variance, torch.nan)
-        linear = predictor.design(coefficients, log_variance, cohort.covariates) @ maps.user_outcome(population)[0]
-        distribution = FAMILIES[predictor.family].distribution(linear.nan_to_num()).mask(cohort.has_outcome)
-        return effects, marker, pyro.sample("outcome", distribution, obs=cohort.outcome)
+        effects = sample_effects(maps, population, len(cohort.mask))
+        marker = _sample_marker(maps, population, cohort, effects)
+        if structure.predictor is None:
+            return effects, marker, None
+        outcome = outcome_distribution(structure, population, effects, cohort.covariates, cohort.exposure)
+        observed = None if cohort.outcome is None else maps.family.value(cohort.outcome, cohort.exposure)
+        return effects, marker, pyro.sample("outcome", outcome.mask(cohort.has_outcome), obs=observed)
+
+
+def sample_effects(maps: Parametrisation, population: Population, size: int) -> Tensor:
+    """The site `effects`, of those effects that vary. Returns all of (b, u), (..., subjects, q + 1)."""
+    centre, varying = maps.user_centre(population)[0], maps.varying
+    if varying == 0:
+        return centre.expand(size, 1)
+    scale_tril = triangular_factor((maps.effect_basis @ population.scale_tril[0])[:varying, :varying])
+    effects = pyro.sample("effects", dist.MultivariateNormal(centre[:varying], scale_tril=scale_tril).expand([size]))
+    return torch.cat([effects, centre[varying:].expand(*effects.shape[:-1], -1)], -1)
+
+
+def _sample_marker(maps: Parametrisation, population: Population, cohort: PaddedCohort, effects: Tensor) -> Tensor:
+    deviations = (effects - maps.user_centre(population)[0])[..., None, :]
+    mean = cohort.fixed @ maps.user_mean(population)[0] + (cohort.random * deviations[..., :-1]).sum(-1)
+    log_variance = cohort.variance @ maps.user_log_variance(population)[0] + deviations[..., -1]
+    sd = (log_variance.where(cohort.mask, 0) / 2).exp()
+    if maps.residuals.kind == "independent":
+        return pyro.sample("marker", dist.Normal(mean, sd).mask(cohort.mask).to_event(1), obs=cohort.marker)
+    # The padding is independent standard normal, and its density is taken back.
+    correlation = maps.residuals.correlation(maps.residuals.report(population.residual)[0], cohort.time)[0]
+    real, identity = cohort.mask[:, :, None] & cohort.mask[:, None], torch.eye(sd.shape[-1], dtype=sd.dtype)
+    factor = sd[..., None] * torch.linalg.cholesky(correlation.where(real, identity))
+    pyro.factor("padding", 0.5 * LOG_TWO_PI * (~cohort.mask).sum(1, dtype=sd.dtype))
+    return pyro.sample("marker", dist.MultivariateNormal(mean, scale_tril=factor), obs=cohort.marker)
+
+
+def outcome_distribution(
+    structure: Structure, population: Population, effects: Tensor, covariates: Tensor, exposure: Tensor
+) -> dist.TorchDistribution:
+    """The outcomes of subjects with effects (..., subjects, q + 1), for a population with a batch of one."""
+    maps, predictor = structure.parametrisation, structure.predictor
+    assert predictor is not None
+    linear = predictor.design(effects[..., :-1], effects[..., -1], covariates) @ maps.user_outcome(population)[0].T
+    return maps.family.distribution(linear.nan_to_num(), maps.user_own(population)[0][0], exposure)
 
 
 def full_model(structure: Structure, prior: Prior, cohort: PaddedCohort, subjects: Subjects) -> None:
     """The model with every subject's effects as latent variables.
 
-    `subjects` serves only to raise a sum of squares that lies below its floor.
+    `subjects` serves to raise a sum of squares that lies below its floor, and to divide by the chance of entry.
     """
     maps = structure.parametrisation
     _, population = sample_population(maps, prior, report=True)
     effects, _, _ = sample_subjects(structure, population, cohort)
-    shortfall = (subjects.floor - subjects.sum_of_squares(structure.coefficients(population).within)[0]).relu()
+    integrand = Integrand(structure.form(ENTRY_NODES), structure.coefficients(population), subjects)
+    shortfall = integrand.squares[0, 0] - integrand.marker.squares[0]
     pyro.factor("floor", -0.5 * (shortfall * (maps.log_variance_origin - effects[..., -1]).exp()).sum(-1))
+    if integrand.form.truncated:
+        selection = integrand.log_selection(stretched_rule(ENTRY_NODES, 1, torch.float64).place)
+        pyro.factor("entry", -torch.as_tensor(selection).sum())
 
 
 def collapsed_model(

@@ -28,6 +28,8 @@ class Rule(NamedTuple):
 
         They depend on the current parameters alone, so the density stays a deterministic function of those.
         """
+        if not integrand.form.random_variance:
+            return _only_node(integrand)
         with torch.no_grad():
             centre = _first_guess(integrand)
             for _ in range(self.steps):
@@ -61,6 +63,12 @@ def stretched_rule(nodes: int, steps: int, dtype: torch.dtype, shifts: Tensor | 
     return Rule(steps, points.to(dtype), (weights * (nudge @ powers)).log().to(dtype))
 
 
+def _only_node(integrand: Integrand) -> tuple[Tensor, Tensor]:
+    """u = mu, with the weight that cancels u's density."""
+    zero = torch.zeros_like(integrand.mu.detach() + integrand.subjects.visits)
+    return zero, zero + 0.5 * math.log(2 * math.pi)
+
+
 def _first_guess(integrand: Integrand) -> Tensor:
     """The mode under a conjugate prior of the same spread, from the residual sum of squares alone."""
     prior_freedom = 2 * integrand.precision
@@ -91,6 +99,8 @@ def _newton_step(integrand: Integrand, centre: Tensor) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def wide_grid(integrand: Integrand, points: int) -> tuple[Tensor, Tensor]:
     """An even grid over all the mass of p(u | y), found by scanning: it shares nothing with `Rule.place`."""
+    if not integrand.form.random_variance:
+        return _only_node(integrand)
     reach = math.sqrt(2 * GRID_DEPTH) / integrand.precision.sqrt()
     # The data can pull u no lower than the residuals alone suggest, and no higher than the whole misfit does.
     visits = integrand.subjects.visits.clamp(min=1)

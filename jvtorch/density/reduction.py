@@ -5,40 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from jvtorch.density.series import Subjects, Triangles, pad
 from jvtorch.errors import InputError
 
 RANK_TOLERANCE = 1e-7
 EXACT_FIT_SHARE = 0.01
 BLOCK_ENTRIES = 4_000_000
-
-
-class Subjects(NamedTuple):
-    """What the integral needs of each subject, in working units, with subjects on the last axis.
-
-    An orthogonal rotation splits a subject's rows into q that its own coefficients reach and the rest.
-    """
-
-    random: Tensor  # (q, q, subjects): R, with zero rows where the visits do not determine all of b
-    reached: Tensor  # (p + 1, q, subjects): the fixed design and the marker on those q rows
-    leftover: Tensor  # (r + 1, rows, subjects): the same on the rest, for the r fixed directions that get there
-    visits: Tensor  # (subjects,)
-    floor: Tensor  # (subjects,): the least residual sum of squares believed
-    outcome: Tensor  # (subjects,): zero where unknown
-    has_outcome: Tensor  # (subjects,): 1 or 0
-    covariates: Tensor  # (k, subjects): ones, then the outcome's observed covariates, standardised
-
-    def select(self, index: Tensor | slice) -> "Subjects":
-        """Some of the subjects, contiguous in memory."""
-        return Subjects(*(field[..., index].contiguous() for field in self))
-
-    def sum_of_squares(self, within: Tensor) -> Tensor:
-        """The residual sum of squares (chains, subjects), before the floor, for row weights (chains, r + 1)."""
-        return combine(within, self.leftover).square().sum(1)
-
-
-def combine(weights: Tensor, rows: Tensor) -> Tensor:
-    """Weights (chains, k) times rows (k, m, subjects), giving (chains, m, subjects)."""
-    return (weights @ rows.flatten(1)).unflatten(1, rows.shape[1:])
 
 
 class Reduction(NamedTuple):
@@ -48,15 +20,6 @@ class Reduction(NamedTuple):
     within_basis: Tensor  # (p, r): takes the mean's coefficients to those of `leftover`
     floored: int  # how many subjects the floor holds up
     exact_floor: float  # the mean square granted to a subject whose marker is fitted exactly
-
-
-def pad(rows: Tensor, starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Gather long rows (visits, ...) into zero-padded (subjects, longest, ...), with its mask."""
-    slots = torch.arange(max(1, int(counts.max())), device=rows.device)
-    mask = slots < counts[:, None]
-    padded = rows.new_zeros(*mask.shape, *rows.shape[1:])
-    padded[mask] = rows[(starts[:, None] + slots)[mask]]
-    return padded, mask
 
 
 def reduce_visits(
@@ -91,7 +54,9 @@ def reduce_visits(
     floor, floored, exact_floor = _floor(leftover, counts - rank, rounding, exact_floor)
     nothing = rows.new_zeros(size)
     fields = (triangles[..., :q].permute(1, 2, 0), triangles[..., q:].permute(2, 1, 0), leftover.permute(2, 1, 0))
-    subjects = Subjects(*fields, counts.to(rows.dtype), floor, nothing, nothing, rows.new_ones(1, size))
+    subjects = Subjects(
+        Triangles(*fields), counts.to(rows.dtype), floor, nothing[None], nothing, rows.new_ones(1, size)
+    )
     return Reduction(subjects.select(slice(None)), within_basis, floored, exact_floor)
 
 

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from jvtorch.density.normal_rules import sobol_normals
 from jvtorch.density.predictor import Predictor
 from jvtorch.errors import InputError
 
 COLLINEAR = 1e-11
+BENT_POINTS = 64
 
 
 def orthonormal_basis(design: Tensor, order: list[int], names: list[str], role: str) -> Tensor:
@@ -32,7 +34,7 @@ def orthonormal_basis(design: Tensor, order: list[int], names: list[str], role: 
         )
     identity = torch.eye(len(order), dtype=design.dtype)
     basis = torch.zeros_like(identity)
-    index = torch.tensor(order)
+    index = torch.tensor(order, dtype=torch.long)
     signed = triangle * triangle.diagonal().sign()[:, None]
     basis[index[:, None], index] = torch.linalg.solve_triangular(signed, identity, upper=True)
     return basis
@@ -42,14 +44,16 @@ def population_design(predictor: Predictor, centre: Tensor, factor: Tensor, cova
     """A few rows whose Gram matrix is the second moment of the outcome's design over the population.
 
     The effects (b, u) are Normal(`centre`, `factor` `factor`'), independent of `covariates` (k, subjects).
-    The design is linear in b and in the covariates, so a handful of points in those is exact.
+    Where the design is linear in b, as it is in the covariates, a handful of points in those is exact.
     """
-    q = len(centre) - 1
+    size = len(centre)
     scores = torch.linspace(-4, 4, 41, dtype=centre.dtype)
-    along = factor @ factor[-1] / factor[-1].norm()
-    across = (factor - along[:, None] * factor[-1] / factor[-1].norm()).T * (q + 1) ** 0.5
-    effects = centre + scores[:, None, None, None] * along + torch.cat([across, -across])[:, None]
+    direction = torch.nn.functional.normalize(factor[-1], dim=0)
+    along = factor @ direction
+    corners = torch.eye(size, dtype=centre.dtype) * size**0.5
+    points = sobol_normals(BENT_POINTS, size) if predictor.curves.bent else torch.cat([corners, -corners])
+    effects = centre + scores[:, None, None, None] * along + (points @ (factor - along.outer(direction)).T)[:, None]
     rows = torch.linalg.qr(covariates.T / covariates.shape[1] ** 0.5, mode="r").R
-    weights = (-0.5 * scores**2).softmax(0) / (2 * (q + 1))
+    weights = (-0.5 * scores**2).softmax(0) / len(points)
     design = predictor.design(effects[..., :-1], effects[..., -1], rows)
     return (design * weights.sqrt()[:, None, None, None]).flatten(0, 2)

@@ -9,12 +9,22 @@ from torch import Tensor
 from jvtorch.errors import InputError
 from jvtorch.inference.target import Gaussian, Target
 
-MAX_ITERATIONS = 300
 REFRESH_EVERY = 15  # iterations between fresh Hessians, since BFGS learns a changing curvature slowly
-LEAST_CURVATURE = 0.1
 LONGEST_STEP = 2.0
 INFLATION = 5.0
 NEGLIGIBLE_LOG_MASS = 12.0
+
+
+class Search(NamedTuple):
+    """How hard to look."""
+
+    tolerance: float = 0.01  # stop where Newton's step would gain less than about this
+    least_curvature: float = 0.1
+    difference: float = 0.02  # the step of the Hessian's differences, in SDs
+    iterations: int = 300
+
+
+ROUGH = Search()
 
 
 class Mode(NamedTuple):
@@ -22,6 +32,7 @@ class Mode(NamedTuple):
 
     approximation: Gaussian
     log_density: float
+    reached: bool = True  # or else the iterations ran out
 
     @property
     def log_mass(self) -> float:
@@ -43,24 +54,26 @@ def find_modes(target: Target, start: Tensor) -> list[Mode]:
     return [mode for mode in modes if mode.log_mass > modes[0].log_mass - NEGLIGIBLE_LOG_MASS]
 
 
-def find_mode(target: Target, position: Tensor, tolerance: float = 0.01) -> Mode:
-    """Climb by BFGS from `position` (dimension,), until Newton's step would gain less than about `tolerance`."""
+def find_mode(target: Target, position: Tensor, scale: Tensor | None = None, search: Search = ROUGH) -> Mode:
+    """Climb by BFGS from `position` (dimension,). `scale` is a guess at that of the normal approximation."""
     value, gradient = (each[0] for each in target.value_and_gradient(position[None]))
     if not value.isfinite():
         raise InputError(
             "The model's density is not finite at the start. Look for extreme values in the data or the priors."
         )
-    scale = torch.eye(target.dimension, dtype=position.dtype, device=position.device) / math.sqrt(target.size)
+    if scale is None:
+        scale = torch.eye(target.dimension, dtype=position.dtype, device=position.device) / math.sqrt(target.size)
     age = REFRESH_EVERY
-    for _ in range(MAX_ITERATIONS):
+    for _ in range(search.iterations):
         if age >= REFRESH_EVERY:
-            scale, age = _newton_scale(target, position, gradient, scale), 0
+            scale, age = _newton_scale(target, position, gradient, scale, search), 0
             inverse = scale @ scale.T
         direction = inverse @ gradient
-        found = _line_search(target, position, value, gradient, direction) if gradient @ direction > tolerance else None
+        worthwhile = gradient @ direction > search.tolerance
+        found = _line_search(target, position, value, gradient, direction) if worthwhile else None
         if found is None:
             if age == 0:
-                break
+                return Mode(Gaussian(position, scale), float(value))
             age = REFRESH_EVERY
             continue
         step, change = found[0] - position, gradient - found[2]
@@ -70,7 +83,7 @@ def find_mode(target: Target, position: Tensor, tolerance: float = 0.01) -> Mode
             inverse = inverse + (curvature + change @ carried) / curvature**2 * step.outer(step)
             inverse = inverse - (carried.outer(step) + step.outer(carried)) / curvature
         age += 1
-    return Mode(Gaussian(position, scale), float(value))
+    return Mode(Gaussian(position, scale), float(value), reached=False)
 
 
 def _line_search(
@@ -85,11 +98,11 @@ def _line_search(
     return None
 
 
-def _newton_scale(target: Target, position: Tensor, gradient: Tensor, scale: Tensor) -> Tensor:
+def _newton_scale(target: Target, position: Tensor, gradient: Tensor, scale: Tensor, search: Search) -> Tensor:
     """A square root of the inverse Hessian, from differences of gradients along the columns of the last one."""
-    steps = 0.02 * scale.T
+    steps = search.difference * scale.T
     change = gradient - target.value_and_gradient(position + steps)[1]
     hessian = torch.linalg.solve(steps, change)
     curvatures, directions = torch.linalg.eigh((hessian + hessian.T) / 2)
     # The symmetric root, unlike the eigenvectors, moves little when the Hessian does.
-    return directions * curvatures.abs().clamp(min=LEAST_CURVATURE).rsqrt() @ directions.T
+    return directions * curvatures.abs().clamp(min=search.least_curvature).rsqrt() @ directions.T

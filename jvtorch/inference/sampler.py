@@ -23,6 +23,7 @@ LEAST_TOTAL_DRAWS = 2000
 MAX_STEPS = 64
 RETRIES = 3
 CHECKED_DRAWS = 10
+FIRST_STEP = 0.7
 
 
 @dataclass
@@ -31,7 +32,8 @@ class SamplerState:
 
     transport: Transport
     point: Point
-    step_size: float = 0.7
+    step_size: float = FIRST_STEP
+    suspect_step: float = 0.25  # a step size below this has the quadrature checked
     length: float = math.pi / 2
     phase: str = "adapting"  # then "final", which tunes only the step size, then "sampling"
     window: int = 0
@@ -129,6 +131,12 @@ def _warm_up(target: Target, state: SamplerState, generator: torch.Generator) ->
     state.records.append(torch.cat([state.point.position, state.point.target_gradient], 1))
     state.warmup_iterations += 1
     chains = len(state.point.standard)
+    if state.step_size < state.suspect_step:
+        # An inexact rule's gradient is not quite that of its value, and no step is short enough to make up for it.
+        recent = torch.stack(state.records[-CHECKED_DRAWS:])[..., : target.dimension]
+        if target.refine(_some(recent), margin=max(0.1, 2 * state.suspect_step)):
+            state.step_size, state.point = FIRST_STEP / 2, Dynamics(target, state.transport).at(state.point.standard)
+        state.suspect_step /= 2
     if len(state.records) < (FINAL_WINDOW if is_final else max(WINDOWS[state.window] // min(chains, 16), LEAST_WINDOW)):
         return
 

@@ -9,6 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
+from jvtorch.analysis.accuracy import read_pairs, weighted_mean
+from jvtorch.analysis.outcome_checks import DECILE, KAPLAN_MEIER
 from jvtorch.data.cohort import read_cohort
 from jvtorch.errors import require_known
 from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, name_axes, panels, plain
@@ -59,33 +61,41 @@ def _against_replicates(axis: Axes, table: pd.DataFrame) -> None:
     place = ((table["observed"] - table["replicated"]) / reach).fillna(0).clip(-4, 4)
     axis.axvspan(-1, 1, color=BLUE, alpha=0.15, linewidth=0)
     axis.scatter(place, range(len(table)), c=np.where(table["passed"], INK, ORANGE), s=22)
-    axis.set_yticks(range(len(table)), [plain(name, 22) for name in table.index], fontsize=7)
+    axis.set_yticks(range(len(table)), [plain(name, 48) for name in table.index], fontsize=7)
     axis.set_xticks([-4, 0, 4], ["far below", "95% of replicates", "far above"])
     axis.set(xlim=(-4.6, 4.6), ylim=(len(table) - 0.5, -0.5))
 
 
 def checks(fit: "Fit", *, seed: int = 0, labels: Mapping[str, str] | None = None) -> Figure:
-    """The marker against replicates, the checks on new subjects, the subjects' p-values and the risk deciles."""
+    """The marker against replicates, each check, the subjects' p-values, the outcome by decile, and Kaplan-Meier."""
     names, table = Names(fit.result.blueprint.encoding, labels), fit.check(seed=seed)
-    deciles = table[table.index.str.startswith("events in risk")]
-    figure, axes = panels(3 + (len(deciles) > 0), columns=2, size=(5.4, 3.4), left=1.4)
+    deciles, curve = (table[table.index.str.contains(words)] for words in (f"{DECILE}\\d+$", f"^{KAPLAN_MEIER}"))
+    others = table.drop([*deciles.index, *curve.index])
+    height = max(3.4, 1.1 + 0.14 * len(others))
+    figure, axes = panels(3 + (len(deciles) > 0) + (len(curve) > 0), columns=2, size=(5.6, height), left=2.0)
     _overlay(axes[0], fit.check("marker", seed=seed), names.marker, "replicates")
-    _against_replicates(axes[1], table[~table.index.str.startswith("events")])
-    name_axes(axes[1], title="The data against new subjects (orange: failed)")
+    _against_replicates(axes[1], others)
+    name_axes(axes[1], title="The data against replicates (orange: failed)")
     axes[2].hist(
         fit.check("subjects", seed=seed)["p_value"].dropna(), 25, range=(0, 1), color=BLUE, histtype="stepfilled"
     )
     name_axes(axes[2], "chi-square discrepancy p-value", "subjects", "Each subject's fit")
     if len(deciles):
-        places = np.arange(1, len(deciles) + 1)
-        axes[3].vlines(
-            places, deciles["2.5%"], deciles["97.5%"], color=BLUE, alpha=0.4, linewidth=7, label="95% of replicates"
-        )
-        axes[3].plot(places, deciles["observed"], "o", color=INK, markersize=4, label="observed")
-        axes[3].set_xticks(places)
-        axes[3].legend(loc="upper left", fontsize=7, frameon=False)
-        name_axes(axes[3], "decile of risk", f"subjects with {names.group(1)}", "The outcome")
+        _in_bands(axes[3], np.arange(1, len(deciles) + 1), deciles)
+        quantity = deciles.index[0].split(DECILE)[0].removesuffix(" risk").removesuffix(" in")
+        name_axes(axes[3], "decile of the prediction", quantity, f"The outcome, {names.event}")
+    if len(curve):
+        _in_bands(axes[-1], curve.index.str.removeprefix(KAPLAN_MEIER).to_numpy(float), curve)
+        clock = names.encoding.model.follow_up[1]
+        name_axes(axes[-1], names.of(clock.text if clock else ""), "Kaplan-Meier survival", "Survival")
     return figure
+
+
+def _in_bands(axis: Axes, places: np.ndarray, table: pd.DataFrame) -> None:
+    axis.vlines(places, table["2.5%"], table["97.5%"], color=BLUE, alpha=0.4, linewidth=7, label="95% of replicates")
+    axis.plot(places, table["observed"], "o", color=INK, markersize=4, label="observed")
+    rising = table["replicated"].iloc[-1] >= table["replicated"].iloc[0]
+    axis.legend(loc="upper left" if rising else "lower left", fontsize=7, frameon=False)
 
 
 def prior_check(
@@ -98,7 +108,7 @@ def prior_check(
 ) -> Figure:
     """The data against cohorts drawn from the prior."""
     names = Names(read_cohort(model.specification, visits, subjects)[0], labels)
-    figure, axes = panels(2, size=(5.4, 3.4), left=1.4)
+    figure, axes = panels(2, size=(5.6, 3.4), left=1.6)
     _overlay(axes[0], model.check_priors(visits, subjects, table="marker", seed=seed), names.marker, "from the prior")
     _against_replicates(axes[1], model.check_priors(visits, subjects, seed=seed))
     name_axes(axes[1], title="The data against the prior (orange: failed)")
@@ -106,20 +116,26 @@ def prior_check(
 
 
 def calibration(predictions: pd.DataFrame, *, groups: int = 10) -> Figure:
-    """Observed against predicted risk by group, from the columns `outcome` and `risk`, with Wilson's 95% intervals."""
-    require_known("column", ["outcome", "risk"], predictions.columns)
-    known = predictions[["outcome", "risk"]].dropna().sort_values("risk")
-    grouped = known.groupby(np.arange(len(known)) * groups // len(known))
-    means, size = grouped.mean(), grouped.size()
-    share, spread = means["outcome"], 1.96**2 / size
-    centre, reach = (
-        (share + spread / 2) / (1 + spread),
-        np.sqrt(spread * (share * (1 - share) + spread / 4)) / (1 + spread),
-    )
-    figure, (axis,) = panels(1, size=(4.4, 4.2))
-    top = min(1.0, 1.05 * max(means["risk"].max(), (centre + reach).max()))
-    axis.plot([0, top], [0, top], color=GREY, linewidth=0.8)
-    axis.vlines(means["risk"], centre - reach, centre + reach, color=BLUE)
-    axis.plot(means["risk"], share, "o", color=BLUE)
-    name_axes(axis, "predicted risk", "share with the event", "Calibration")
+    """Observed against predicted outcomes by group, from a frame as for `jv.accuracy`. Risks get Wilson's intervals."""
+    classes = read_pairs(predictions)
+    figure, axes = panels(len(classes), size=(4.4, 4.2))
+    for axis, (level, pairs) in zip(axes, classes.items(), strict=True):
+        order = pairs.predicted.argsort()
+        order, rows = order[pairs.weight[order] > 0], []
+        for members in np.array_split(order, min(groups, len(order))):
+            weight = pairs.weight[members]
+            mean, se = weighted_mean(pairs.outcome[members], weight)
+            centre, reach, spread = mean, 1.96 * se, 1.96**2 * (weight**2).sum() / weight.sum() ** 2
+            if pairs.is_risk:
+                centre, reach = np.array([mean + spread / 2, (spread * (mean * (1 - mean) + spread / 4)) ** 0.5]) / (
+                    1 + spread
+                )
+            rows.append((np.average(pairs.predicted[members], weights=weight), mean, centre - reach, centre + reach))
+        predicted, observed, low, high = np.array(rows).T
+        ends = [np.nanmin(rows), np.nanmax(rows)]
+        axis.plot(ends, ends, color=GREY, linewidth=0.8)
+        axis.vlines(predicted, low, high, color=BLUE)
+        axis.plot(predicted, observed, "o", color=BLUE)
+        words = ("predicted risk", "share with the event") if pairs.is_risk else ("expected outcome", "mean outcome")
+        name_axes(axis, *words, "Calibration" + f" for {level}" * bool(level))
     return figure

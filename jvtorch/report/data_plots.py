@@ -19,15 +19,21 @@ if TYPE_CHECKING:
 MOST_PATTERNS = 15
 
 
-def sample_by_outcome(cohort: Cohort, per_group: int, seed: int) -> dict[float, np.ndarray]:
-    """Up to `per_group` random subjects with visits, for each outcome; all in one group without an outcome."""
+def sample_by_outcome(names: Names, cohort: Cohort, per_group: int, seed: int) -> dict[str, np.ndarray]:
+    """Up to `per_group` random subjects with visits, for each class of the outcome, or each side of its median."""
     require_count("per_group", per_group)
     outcome, random = cohort.outcome.numpy(), np.random.default_rng(seed)
-    groups = (
-        {value: outcome == value for value in (0.0, 1.0)} if np.isfinite(outcome).any() else {np.nan: np.isnan(outcome)}
-    )
-    members = {value: np.flatnonzero(member & (cohort.counts.numpy() > 0)) for value, member in groups.items()}
-    return {value: np.sort(random.permutation(each)[:per_group]) for value, each in members.items()}
+    groups = {names.group(code): outcome == code for code in range(len(names.encoding.outcome_levels))}
+    if names.encoding.outcome is None:
+        groups = {names.group(np.nan): np.isnan(outcome)}
+    elif not groups:
+        middle = np.nanmedian(outcome)
+        groups = {
+            f"{names.outcome} up to {middle:.4g}": outcome <= middle,
+            f"{names.outcome} above {middle:.4g}": outcome > middle,
+        }
+    members = {name: np.flatnonzero(member & (cohort.counts.numpy() > 0)) for name, member in groups.items()}
+    return {name: np.sort(random.permutation(each)[:per_group]) for name, each in members.items()}
 
 
 def time_axis(encoding: Encoding, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
@@ -57,14 +63,15 @@ def draw_spaghetti(
     encoding: Encoding, cohort: Cohort, per_group: int, seed: int, labels: Mapping[str, str] | None
 ) -> Figure:
     """`spaghetti`, for data that are already encoded."""
-    names, groups = Names(encoding, labels), sample_by_outcome(cohort, per_group, seed)
+    names = Names(encoding, labels)
+    groups = sample_by_outcome(names, cohort, per_group, seed)
     order, time = time_axis(encoding, cohort)
     figure, axes = panels(len(groups), size=(5.2, 3.6))
-    for axis, (outcome, members) in zip(axes, groups.items(), strict=True):
+    for axis, (group, members) in zip(axes, groups.items(), strict=True):
         for member in members:
             own = cohort.tables.owner == member
             axis.plot(time[own], cohort.marker.numpy()[order][own], marker="o", markersize=3, linewidth=1)
-        name_axes(axis, names.time, names.marker, f"{names.group(outcome)}: {len(members)} subjects")
+        name_axes(axis, names.time, names.marker, f"{group}: {len(members)} subjects")
     for axis in axes[1:]:
         axis.sharex(axes[0])
         axis.sharey(axes[0])

@@ -1,6 +1,6 @@
 """Figures of what a fit found."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,12 +21,18 @@ if TYPE_CHECKING:
 
 RUG_TICKS = 200
 MOST_PANELS = 24
+CURVE_TIMES = 25
 
 
 def subject_effects(fit: "Fit", *, tails: bool = True, labels: Mapping[str, str] | None = None) -> Figure:
     """Histograms of the subjects' posterior mean effects, with any knots. Without `tails`, the extremes are cut off."""
     blueprint, table = fit.result.blueprint, fit.subject_effects()
-    names, shown = Names(blueprint.encoding, labels), [*blueprint.effect_names[:-1], "variance", "log_variance"]
+    names, shown = (
+        Names(blueprint.encoding, labels),
+        [name for name in table.columns[1::3] if name not in ("level", "sd")],
+    )
+    if not shown:
+        raise InputError("With random='0' and random_variance=False, subjects have no effects of their own.")
     figure, axes = panels(len(shown))
     for axis, name in zip(axes, shown, strict=True):
         trimmed = 0 if tails else min(0.25, max(0.005, 5 / len(table)))
@@ -60,7 +66,9 @@ def fitted(
     """Observed markers with the subject's and the population's fitted values, for `ids` or a random few by outcome."""
     encoding, cohort = fit.result.blueprint.encoding, fit.cohort
     if ids is None:
-        members = np.concatenate(list(sample_by_outcome(cohort, per_group, seed).values()))
+        members = np.concatenate(list(sample_by_outcome(Names(encoding, labels), cohort, per_group, seed).values()))[
+            :MOST_PANELS
+        ]
     else:
         members = match_subjects(cohort.ids, pd.Series(list(ids), name=encoding.model.subject))
     names, table, (_, time) = Names(encoding, labels), fit.fitted(), time_axis(encoding, cohort)
@@ -79,7 +87,7 @@ def fitted(
     return figure
 
 
-def _panel_count(members: Sequence[Any] | np.ndarray) -> int:
+def _panel_count(members: Sized) -> int:
     if not 1 <= len(members) <= MOST_PANELS:
         raise InputError(f"This figure shows from 1 to {MOST_PANELS} subjects, not {len(members):,}.")
     return len(members)
@@ -93,7 +101,7 @@ def effects(
     individuals: bool = True,
     labels: Mapping[str, str] | None = None,
 ) -> Figure:
-    """The log odds along each continuous predictor against its population mean, with a 95% band.
+    """The linear predictor along each continuous predictor against its population mean, with a 95% band.
 
     The rug marks up to 200 subjects' own values or, without `individuals` or data, the population's percentiles.
     """
@@ -101,13 +109,21 @@ def effects(
     predictors = [predictors] if isinstance(predictors, str) else predictors
     predictors = predictors or [name for name in contrasts.predictors if contrasts.is_continuous(name)]
     if not predictors:
-        raise InputError("The outcome has no continuous predictor. jv.plots.odds_ratios(fit) shows the others.")
-    figure, axes = panels(len(predictors))
-    for axis, name in zip(axes, predictors, strict=True):
-        curve = fit.effect_curve(name, at)
+        raise InputError("The outcome has no continuous predictor. jv.plots.forest(fit) shows the others.")
+    curves = []
+    for name in predictors:
+        table = fit.effect_curve(name, at)
+        if table.index.nlevels == 1:
+            curves.append((name, names.event, table))
+        else:
+            curves += [
+                (name, f"{names.outcome} = {level}", table.xs(level, level=1)) for level in table.index.unique(1)
+            ]
+    figure, axes = panels(len(curves))
+    for axis, (name, title, curve) in zip(axes, curves, strict=True):
         axis.axhline(0, color=GREY, linewidth=0.8)
         axis.fill_between(curve.index, curve["2.5%"], curve["97.5%"], color=BLUE, alpha=0.2, linewidth=0)
-        axis.plot(curve.index, curve["log_odds"], color=BLUE)
+        axis.plot(curve.index, curve.iloc[:, 0], color=BLUE)
         rug = contrasts.quantiles(name, np.arange(1, 100, 2) / 100) if is_latent(name) else np.zeros(0)
         if individuals and fit.has_data:
             own = (fit.subject_effects() if is_latent(name) else fit.cohort.tables.subjects)[name].dropna()
@@ -120,45 +136,103 @@ def effects(
         )
         axis.set_xlim(curve.index[0], curve.index[-1])
         axis.vlines(rug, 0, 0.04, transform=axis.get_xaxis_transform(), color=INK, linewidth=0.5)
-        name_axes(axis, names.predictor(name), "log odds ratio", f"{names.group(1)}, against the mean")
+        name_axes(
+            axis,
+            names.predictor(name),
+            "log " * contrasts.is_ratio + names.family.effect_scale,
+            f"{title}, against the mean",
+        )
     return figure
 
 
-def odds_ratios(fit: "Fit", *, labels: Mapping[str, str] | None = None) -> Figure:
+def forest(fit: "Fit", *, labels: Mapping[str, str] | None = None) -> Figure:
     """`fit.effects()` as a forest plot."""
     table, names = fit.effects().iloc[::-1], Names(fit.result.blueprint.encoding, labels)
-    shown = table[["ratio", "2.5%", "97.5%"]].clip(1e-30, 1e30)
+    is_ratio = "ratio" in table
+    shown = table.iloc[:, :3].clip(1e-30, 1e30) if is_ratio else table.iloc[:, :3]
     figure, (axis,) = panels(1, size=(8, 1.2 + 0.34 * len(table)), left=3, top=0.2)
-    axis.axvline(1, color=GREY, linewidth=0.8)
+    axis.axvline(int(is_ratio), color=GREY, linewidth=0.8)
     axis.hlines(range(len(table)), shown["2.5%"], shown["97.5%"], color=BLUE)
-    axis.plot(shown["ratio"], range(len(table)), "o", color=BLUE)
+    axis.plot(shown.iloc[:, 0], range(len(table)), "o", color=BLUE)
     rows = [
-        f"{names.of(str(name).split('[')[0])}: {'+1 SD' if per.startswith('1 population SD') else per}"
-        for name, per in table["per"].items()
+        f"{names.of(name.split('[')[0])}: {'+1 SD' if per.startswith('1 population SD') else per}"
+        + "".join(f" ({level})" for level in classes)
+        for (name, *classes), per in zip(table.index.to_frame().to_numpy(), table["per"], strict=True)
     ]
     axis.set_yticks(range(len(table)), [plain(row) for row in rows])
-    axis.set(xscale="log", ylim=(-0.6, len(table) - 0.4))
-    narrow = axis.get_xlim()[1] / axis.get_xlim()[0] < 300
-    axis.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,), numticks=9))
-    axis.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axis.xaxis.set_minor_formatter(NullFormatter())
-    axis.set_xlabel(plain(f"odds ratio of {names.group(1)}, with its 95% interval", 70), fontsize=9)
+    axis.set_ylim(-0.6, len(table) - 0.4)
+    if is_ratio:
+        axis.set_xscale("log")
+        narrow = axis.get_xlim()[1] / axis.get_xlim()[0] < 300
+        axis.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,), numticks=9))
+        axis.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.xaxis.set_minor_formatter(NullFormatter())
+    axis.set_xlabel(plain(f"{names.family.effect_scale} of {names.event}, with its 95% interval", 70), fontsize=9)
     return figure
 
 
 def risk_history(
-    fit: "Fit", visits: pd.DataFrame, subjects: pd.DataFrame | None = None, *, labels: Mapping[str, str] | None = None
+    fit: "Fit",
+    visits: pd.DataFrame,
+    subjects: pd.DataFrame | None = None,
+    *,
+    horizon: float | None = None,
+    labels: Mapping[str, str] | None = None,
 ) -> Figure:
-    """Each subject's predicted risk as it updates visit by visit, with its 95% band."""
+    """Each subject's predicted risks, or expected outcome, as they update visit by visit, with 95% bands."""
     encoding = fit.result.blueprint.encoding
     if encoding.covariates is None:
         raise InputError("This model has no outcome, so there is no risk to show.")
-    names, histories = Names(encoding, labels), list(fit.predict(visits, subjects, times="visits").groupby(level=0))
+    names, table = Names(encoding, labels), fit.predict(visits, subjects, "visits", horizon=horizon)
+    title = f"expected {names.outcome}" if "expected" in table else f"risk of {names.event}"
+    title += f" within {(table['by'] - table['since']).iloc[0]:.3g}" if "by" in table else ""
+    return _by_subject(table, names, title, "steps-post")
+
+
+def survival(
+    fit: "Fit",
+    visits: pd.DataFrame,
+    subjects: pd.DataFrame | None = None,
+    *,
+    horizon: float | None = None,
+    labels: Mapping[str, str] | None = None,
+) -> Figure:
+    """Each subject's survival curve over the next `horizon`, given its survival so far, with its 95% band."""
+    encoding = fit.result.blueprint.encoding
+    if encoding.model.kind != "survival":
+        raise InputError("Survival curves need a survival outcome.")
+    windows, time = fit.predict(visits, subjects, horizon=horizon), encoding.model.time or "time"
+    _panel_count(windows)
+    grid = np.linspace(windows["since"], windows["by"], CURVE_TIMES).T
+    times = pd.DataFrame({encoding.model.subject: windows.index.repeat(CURVE_TIMES), time: grid.flatten()})
+    names = Names(encoding, labels)
+    names.time = names.of(time)
+    table = 1 - fit.predict(visits, subjects, times)[["risk", "97.5%", "2.5%"]]
+    return _by_subject(table, names, f"chance of no {names.event} yet", "default")
+
+
+def _by_subject(table: pd.DataFrame, names: Names, title: str, style: str) -> Figure:
+    """A panel per subject, of predictions that lead `table` in threes: the value and its interval."""
+    histories, levels = list(table.groupby(level=0)), names.encoding.outcome_levels
     figure, axes = panels(_panel_count(histories), columns=4, size=(2.9, 2.5))
-    for axis, (subject, table) in zip(axes, histories, strict=True):
-        time = table.index.get_level_values(1)
-        axis.fill_between(time, table["2.5%"], table["97.5%"], color=BLUE, alpha=0.2, linewidth=0, step="post")
-        axis.plot(time, table["risk"], "o-", color=BLUE, markersize=3.5, drawstyle="steps-post")
-        axis.set_ylim(0, 1)
-        name_axes(axis, names.time, f"risk of {names.group(1)}", f"{encoding.model.subject} {label(subject)}")
+    for axis, (subject, own) in zip(axes, histories, strict=True):
+        time = own.index.get_level_values(1)
+        for index, level in enumerate(levels if len(levels) > 2 else [""]):
+            value, low, high = own.iloc[:, 3 * index : 3 * index + 3].to_numpy().T
+            colour, is_steps = f"C{index}" if level else BLUE, style != "default"
+            axis.fill_between(time, low, high, color=colour, alpha=0.2, linewidth=0, step="post" if is_steps else None)
+            axis.plot(
+                time,
+                value,
+                "o-" if is_steps else "-",
+                color=colour,
+                markersize=3.5,
+                drawstyle=style,
+                label=plain(level),
+            )
+        if levels:
+            axis.set_ylim(0, 1.02)
+        name_axes(axis, names.time, title, f"{names.encoding.model.subject} {label(subject)}")
+    if len(levels) > 2:
+        axes[0].legend(fontsize=7, frameon=False)
     return figure

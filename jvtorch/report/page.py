@@ -11,7 +11,9 @@ from matplotlib.figure import Figure
 
 import jvtorch
 from jvtorch import printing
+from jvtorch.analysis.comparators import PER_SD
 from jvtorch.analysis.contrasts import Contrasts
+from jvtorch.analysis.covariance import lacking_columns
 from jvtorch.analysis.description import describe, waves
 from jvtorch.report import plots
 from jvtorch.report.data_plots import draw_missingness, draw_spaghetti
@@ -70,15 +72,16 @@ def render(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> s
     parts = [
         f"<h1>{title}</h1>",
         _text(printing.verdict(result), "good" if fit.converged else "bad"),
-        _text(printing.prior_note(result), "note"),
+        *(_text(note, "note") for note in printing.cautions(result)),
         _text(_failed_checks(fit), "note"),
         *(_effects(fit, individuals, labels) if model.outcome else []),
         _heading("Model"),
-        f"<pre>{escape(printing.describe_model(model, encoding.random.names))}</pre>",
+        f"<pre>{escape(printing.describe_model(model, encoding.random.names, result.maximum is None))}</pre>",
         *_data(fit, individuals, labels),
         _heading("Estimates"),
-        _text(f"Posterior summaries in the data's units. {printing.method_line(result)}."),
+        _text(f"In the data's units, by {printing.method_line(result)}."),
         _table(printing.format_summary(result.summary)),
+        *_covariance(fit),
     ]
     if result.run.method == "hmc":
         worst = result.summary["r_hat"].nlargest(MOST_TRACES).index
@@ -104,17 +107,37 @@ def _failed_checks(fit: "Fit") -> str:
     )
 
 
+def _covariance(fit: "Fit") -> list[str]:
+    if lacking_columns(fit.result.blueprint.encoding):
+        return []
+    tables = [fit.within_covariance(), fit.within_covariance(correlation=True), fit.icc()]
+    name = tables[0].index.name
+    shown = [f"{name} {_number(time) if isinstance(time, float) else time}" for time in tables[0].index]
+    return [
+        _heading("Covariance within a subject"),
+        _text("The covariance of one subject's markers, with other predictors at their mean or reference level."),
+        _table(tables[0].set_axis(shown).set_axis(shown, axis=1)),
+        _text("Their correlation."),
+        _table(tables[1].set_axis(shown).set_axis(shown, axis=1)),
+        _text("The intraclass correlation: the share of the variance that lies between subjects."),
+        _table(tables[2].set_axis(shown)),
+    ]
+
+
 def _effects(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
     contrasts = Contrasts(fit.result)
     if not contrasts.predictors:
         return []
-    table = fit.effects().drop(columns="scale").rename(columns={"ratio": "odds ratio"})
+    table = fit.effects().drop(columns="scale").rename(columns={contrasts.measure: contrasts.family.effect_scale})
     table[["value", "against"]] = table[["value", "against"]].map(
         lambda each: each if isinstance(each, str) else _number(each)
     )
     parts = [
         _heading("Effects on the outcome"),
-        _text("Posterior medians and 95% intervals, with the other predictors at their mean or reference level."),
+        _text(
+            f"{'Estimates' if fit.result.maximum else 'Posterior medians'} and 95% intervals, "
+            "with the other predictors at their mean or reference level."
+        ),
         _table(table),
     ]
     if any(map(contrasts.is_continuous, contrasts.predictors)):
@@ -139,14 +162,19 @@ def _comparators(table: pd.DataFrame) -> list[str]:
     wide.loc["subjects"] = table["subjects"].groupby(level=0).first().map("{:,}".format)
     modelled, measures = wide.iloc[:, :3].dropna(how="all"), wide.iloc[:, 3:]
     parts = [
-        _text("Log odds ratios with 95% intervals. Two-stage fits treat noisy estimates as exact."),
+        _text("The outcome's coefficients with 95% intervals. Two-stage fits treat noisy estimates as exact."),
         _table(modelled),
     ]
     if len(measures.columns):
-        rows = {name: measures[name].loc[[f"{name}, per SD", "mean, per SD", "subjects"]].tolist() for name in measures}
+        rows = {}
+        for name, column in measures.items():
+            own = column[column.index.str.startswith((f"{name}{PER_SD}", f"mean{PER_SD}", "subjects"))]
+            rows[name] = own.set_axis(
+                own.index.str.replace(f"{name},", "the measure,").str.replace("mean,", "the mean,")
+            )
         parts += [
             _text("The usual summaries of variability, each adjusted for the subject's mean and the covariates."),
-            _table(pd.DataFrame(rows, ["the measure, per SD", "the mean, per SD", "subjects"])),
+            _table(pd.DataFrame(rows)),
         ]
     return parts
 
@@ -166,6 +194,8 @@ def _data(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> li
 
 
 def _subjects(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
+    if not fit.result.blueprint.effect_names:
+        return []
     parts = [
         _heading("The subjects' own effects"),
         _text(

@@ -5,18 +5,19 @@
 
 from jvtorch.report.check_plots import calibration, checks, prior_check, traces
 from jvtorch.report.data_plots import missingness, spaghetti
-from jvtorch.report.effect_plots import effects, fitted, odds_ratios, risk_history, subject_effects
+from jvtorch.report.effect_plots import effects, fitted, forest, risk_history, subject_effects, survival
 
 __all__ = [
     "calibration",
     "checks",
     "effects",
     "fitted",
+    "forest",
     "missingness",
-    "odds_ratios",
     "prior_check",
     "risk_history",
     "spaghetti",
     "subject_effects",
+    "survival",
     "traces",
 ]

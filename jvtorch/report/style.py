@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from jvtorch.data.cohort import Encoding
+from jvtorch.density.families import FAMILIES
 
 BLUE, ORANGE, GREY, INK = "#2166ac", "#c8551b", "#9aa3ab", "#222222"
 PANEL_INCHES = (3.7, 2.9)
@@ -67,17 +68,21 @@ class Names:
         self.time = self.of(encoding.time) if encoding.time else "visit"
         response = encoding.model.outcome_response
         self.outcome = self.of(response.text) if response else ""
+        self.family, levels = FAMILIES[encoding.model.family], encoding.outcome_levels
+        self.event = f"{self.outcome} = {levels[1]}" if len(levels) == 2 else self.outcome
 
     def of(self, name: str) -> str:
         """A column's label."""
         return self.labels.get(name, name)
 
     def group(self, outcome: float) -> str:
-        """The subjects with an outcome of 0, 1 or NaN."""
-        levels = self.encoding.outcome_levels
-        if levels is None:
+        """The subjects with an outcome, as `Cohort.outcome` has it."""
+        if self.encoding.outcome is None:
             return "all subjects"
-        return f"{self.outcome} unknown" if math.isnan(outcome) else f"{self.outcome} = {levels[int(outcome)]}"
+        if math.isnan(outcome):
+            return f"{self.outcome} unknown"
+        levels = self.encoding.outcome_levels
+        return f"{self.outcome} = {levels[int(outcome)] if levels else format(outcome, '.4g')}"
 
     def predictor(self, name: str) -> str:
         """A covariate's label, or a subject's own effect with its units."""

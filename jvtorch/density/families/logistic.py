@@ -47,6 +47,15 @@ def _normal_tail(distance: Tensor, bell: Tensor) -> Tensor:
     return bell * polynomial
 
 
+def log_normal_cdf(score: Tensor) -> Tensor:
+    """log Phi(score). torch's own is not vectorised, so float32 takes the tail's polynomial."""
+    if score.dtype == torch.float64:
+        return torch.special.log_ndtr(score)
+    distance = score.where(score > 0, -score)
+    log_tail = _normal_tail(distance, torch.ones_like(score)).log() - 0.5 * score.square()
+    return log_tail.where(score <= 0, (1 - log_tail.clamp(min=-60).exp()).log())
+
+
 def _value_and_slopes(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # F(m, v) = exp(m + v / 2) F(-m - v, v) moves the far lower tail to where the mixture is accurate.
     tilt = mean + 0.5 * variance

@@ -1,0 +1,100 @@
+"""The covariance that a fit implies among one subject's visits, and the intraclass correlation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from jvtorch.covariance_design import grid_slots
+from jvtorch.data import columns
+from jvtorch.data.cohort import Encoding
+from jvtorch.data.syntax import variables
+from jvtorch.density.parameters import Population
+from jvtorch.errors import InputError, require_known
+from jvtorch.result import Result
+
+DRAWS, MOST_TIMES = 2000, 100
+
+
+def lacking_columns(encoding: Encoding) -> list[str]:
+    """The random terms' columns that change between visits and are not the time, which only the user can supply."""
+    return [
+        name for name in variables(encoding.model.random_terms) if name in encoding.varying and name != encoding.time
+    ]
+
+
+def _visits(encoding: Encoding, times: Sequence[Any] | None, at: Mapping[str, Any] | None) -> pd.DataFrame:
+    """A row per time, with the other predictors at `at`, or else at their mean or reference level."""
+    model, at = encoding.model, dict(at or {})
+    names = [name for name in model.marker_predictors if name != encoding.time]
+    require_known("predictor of the marker, other than its time:", at, names)
+    if lacking := [name for name in lacking_columns(encoding) if name not in at]:
+        raise InputError(f"The random terms use {lacking[0]}, which changes between visits. Give its values in `at`.")
+    if times is None:
+        times = encoding.typical_times or [1, 2]
+    when = columns.require_numbers(columns.tidy(pd.Series(np.atleast_1d(times), name="times")))
+    if not 1 <= len(when) <= MOST_TIMES or not np.isfinite(when).all():
+        raise InputError(f"`times` must hold from 1 to {MOST_TIMES} times, none of them missing.")
+    frame = pd.DataFrame({encoding.time or "visit": when})
+    for name in names:
+        levels = encoding.marker_levels.get(name)
+        value = at.get(name, levels[0] if levels else encoding.typical_visit.get(name))
+        if np.ndim(value) and len(value) != len(frame):
+            raise InputError(f"In `at`, {name} needs one value, or one for each of the {len(frame)} times.")
+        frame[name] = columns.tidy(pd.Series(value, frame.index, object, name), name in encoding.text_columns)
+    return frame.set_axis(pd.Index(["in `times`"] * len(frame)))
+
+
+def _parts(result: Result, frame: pd.DataFrame) -> tuple[Tensor, Tensor]:
+    """The covariances from the subjects' coefficients and from the residuals, each (draws, times, times)."""
+    maps, encoding = result.blueprint.maps, result.blueprint.encoding
+    population, time = result.population(DRAWS), frame.iloc[:, 0]
+    random, variance = (torch.from_numpy(design.matrix(frame)) for design in (encoding.random, encoding.variance))
+    if maps.residuals.grid:
+        grid_slots(maps.residuals, time)
+    if result.maximum is not None:
+        population = Population(*(torch.cat(pair) for pair in zip(result.estimate(), population, strict=True)))
+    factor = maps.effect_basis @ population.scale_tril
+    loadings = random @ factor[:, :-1]
+    # The mean over subjects of a lognormal variance.
+    sd = (maps.user_log_variance(population) @ variance.T / 2 + factor[:, -1:].square().sum(2) / 4).exp()
+    correlation = maps.residuals.correlation(
+        maps.residuals.report(population.residual)[0], torch.tensor(time.to_numpy())
+    )
+    return loadings @ loadings.mT, sd[:, :, None] * correlation * sd[:, None]
+
+
+def _centre(result: Result, draws: Tensor) -> np.ndarray:
+    return draws[0].numpy() if result.maximum is not None else np.median(draws.numpy(), axis=0)
+
+
+def _index(result: Result, frame: pd.DataFrame) -> pd.Index:
+    time = frame.iloc[:, 0]
+    return pd.Index(pd.to_datetime(time, unit="D").dt.round("s") if time.name in result.data.date_columns else time)
+
+
+def within_covariance(
+    result: Result, times: Sequence[Any] | None, at: Mapping[str, Any] | None, correlation: bool
+) -> pd.DataFrame:
+    """See `Fit.within_covariance`."""
+    frame = _visits(result.blueprint.encoding, times, at)
+    total = torch.add(*_parts(result, frame))
+    if correlation:
+        sd = total.diagonal(dim1=1, dim2=2).sqrt()
+        total = total / sd[:, :, None] / sd[:, None]
+    return pd.DataFrame(_centre(result, total), _index(result, frame), _index(result, frame))
+
+
+def intraclass_correlation(result: Result, times: Sequence[Any] | None, at: Mapping[str, Any] | None) -> pd.DataFrame:
+    """See `Fit.icc`."""
+    frame = _visits(result.blueprint.encoding, times, at)
+    between, within = (part.diagonal(dim1=1, dim2=2) for part in _parts(result, frame))
+    share = between / (between + within)
+    low, high = np.quantile(share.numpy(), [0.025, 0.975], axis=0)
+    table = {"icc": _centre(result, share), "2.5%": low, "97.5%": high}
+    return pd.DataFrame(
+        table | {"between": _centre(result, between), "within": _centre(result, within)}, _index(result, frame)
+    )

@@ -1,0 +1,54 @@
+"""The marker's population mean by naive least squares and by GEE, through statsmodels."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from jvtorch.analysis.comparators import wald_table
+from jvtorch.covariance_design import MAX_GRID
+from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.errors import InputError, require_known
+from jvtorch.pilot import draft_blueprint
+
+WORKING = ("independence", "exchangeable", "ar1", "unstructured")
+
+
+def population_mean(encoding: Encoding, cohort: Cohort, working: Sequence[str]) -> pd.DataFrame:
+    """See `JointModel.population_mean`."""
+    from statsmodels.genmod import cov_struct
+    from statsmodels.genmod.generalized_estimating_equations import GEE
+    from statsmodels.regression.linear_model import OLS
+
+    working = [working] if isinstance(working, str) else working
+    require_known("working correlation", working, WORKING)
+    maps, order = draft_blueprint(encoding, cohort).maps, cohort.tables.time_order(encoding.time)
+    unit = float((maps.log_variance_origin / 2).exp())
+    design = (cohort.fixed @ maps.mean_basis).numpy()[order] / unit
+    marker = (cohort.marker - cohort.fixed @ maps.mean_origin).numpy()[order] / unit
+    structures = (cov_struct.Independence, cov_struct.Exchangeable, cov_struct.Autoregressive, cov_struct.Unstructured)
+    fits = {"least squares": OLS(marker, design).fit()}
+    for name, structure in zip(WORKING, structures, strict=True):
+        if name in working:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                correlation = structure(grid=True) if name == "ar1" else structure()
+                waves = _waves(encoding, cohort, name)[order] if name in WORKING[2:] else None
+                fits[f"GEE, {name}"] = GEE(marker, design, cohort.tables.owner, waves, cov_struct=correlation).fit()
+    basis, names, tables = maps.mean_basis.numpy(), [f"mean[{name}]" for name in encoding.fixed.names], {}
+    for method, found in fits.items():
+        known = 1 if getattr(found, "converged", True) else np.nan
+        estimate = maps.mean_origin.numpy() + basis @ found.params
+        se = np.sqrt(np.diag(basis @ found.cov_params() @ basis.T))
+        tables[method] = wald_table(known * estimate, known * se, names, int((cohort.counts > 0).sum()))
+    return pd.concat(tables, names=["method", "parameter"])
+
+
+def _waves(encoding: Encoding, cohort: Cohort, working: str) -> np.ndarray:
+    if encoding.time is None or (time := cohort.tables.visits[encoding.time]).isna().any():
+        raise InputError(f"The working correlation {working!r} needs a `time` at every visit.")
+    waves = np.unique(time, return_inverse=True)[1]
+    if working == "unstructured" and waves.max() >= MAX_GRID:
+        raise InputError(f"An unstructured working correlation needs a common grid of up to {MAX_GRID} times.")
+    return waves

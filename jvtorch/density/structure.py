@@ -1,0 +1,99 @@
+"""All that the likelihood needs besides the subjects: the model's form, and the parameters arranged for it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from jvtorch.density.families.base import Likelihood, Points
+from jvtorch.density.normal_rules import normal_rule
+from jvtorch.density.parameters import Parametrisation, Population
+from jvtorch.density.predictor import Curves, Predictor
+from jvtorch.density.series import Weights
+
+
+class Bends(NamedTuple):
+    """The directions of b that need nodes of their own, in working units."""
+
+    directions: Tensor  # (names, q): gives the deviation of each of `Curves.bent`
+    axes: Tensor  # (d, q): orthonormal
+    rule: Points  # in d dimensions
+
+
+class Form(NamedTuple):
+    """What the integrand is like. Models of one form and one q share a compiled kernel."""
+
+    coupled: bool  # whether u is correlated with b
+    random_variance: bool
+    log_variance_origin: Tensor  # ()
+    likelihood: type[Likelihood] | None = None  # None integrates the marker alone
+    curves: Curves | None = None
+    truncated: bool = False  # whether entry may be delayed
+    inner: Points | None = None  # nodes in g
+    bends: Bends | None = None
+
+    @property
+    def points(self) -> int:
+        """How many points each node in u spreads into."""
+        return (len(self.inner.points) if self.inner else 1) * (len(self.bends.rule.points) if self.bends else 1)
+
+    def without_outcome(self) -> "Form":
+        """The marker's form."""
+        return Form(*self[:3])
+
+
+class Coefficients(NamedTuple):
+    """The population's parameters as they act on `Subjects`, in float64 and working units."""
+
+    log_variance: Tensor  # (chains,)
+    covariance: Tensor  # (chains, q + 1, q + 1)
+    weights: Weights
+    outcome: Tensor | None  # (chains, rows, k): see `Predictor.weights`
+    ancillary: Tensor | None  # (chains, a)
+    bent: Tensor | None  # (chains, names): the population mean of each of `Curves.bent`
+
+
+class Structure(NamedTuple):
+    """A model's maps and designs."""
+
+    parametrisation: Parametrisation
+    within_basis: Tensor | None  # (p, r), where the visits are `Triangles`
+    predictor: Predictor | None
+    fineness: int = 11  # the rules in g and in b are about as exact as so many nodes in u
+
+    def form(self, fineness: int | None = None) -> Form:
+        """The integrand's form."""
+        maps, predictor, nodes = self.parametrisation, self.predictor, fineness or self.fineness
+        coupled = maps.correlated == maps.effects > 1
+        marker = Form(coupled, maps.random_variance, maps.log_variance_origin)
+        if predictor is None:
+            return marker
+        family, basis = maps.family, maps.effect_basis[:-1, :-1]
+        directions = spanned = predictor.directions @ basis
+        if family.predictors > 1:
+            spanned = torch.cat([directions, predictor.loadings[:, 1:] @ basis])
+        bends = None
+        if len(spanned := spanned[spanned.any(1)].cpu()):
+            _, singular, axes = torch.linalg.svd(spanned / spanned.norm(dim=1, keepdim=True), full_matrices=False)
+            axes = axes[singular > 1e-10]
+            bends = Bends(directions, axes, normal_rule(len(axes), nodes + 4 * (len(axes) == 1)))
+        inner = normal_rule(1, nodes) if family.likelihood.adaptive and any(predictor.curves.has_slopes) else None
+        return Form(*marker[:3], family.likelihood, predictor.curves, family.truncated, inner, bends)
+
+    def coefficients(self, population: Population) -> Coefficients:
+        """Arrange a batch of population parameters for the integrand."""
+        maps, negated = self.parametrisation, -population.mean
+        one = negated.new_ones(len(negated), 1)
+        weights = Weights(
+            torch.cat([negated, one], 1),
+            None if self.within_basis is None else torch.cat([negated @ self.within_basis, one], 1),
+            population.log_variance[:, 1:] if len(maps.variance_basis) > 1 else None,
+            maps.residuals.working(population.residual),
+        )
+        outcome = bent = None
+        if self.predictor:
+            centre, effects = maps.user_mean(population) @ maps.twins.T, population.outcome @ maps.outcome_basis.T
+            outcome = self.predictor.weights(effects, centre, maps.effect_basis[:-1, :-1])
+            bent = centre @ self.predictor.directions.T if self.predictor.curves.bent else None
+        ancillary = population.ancillary if maps.family.ancillaries else None
+        return Coefficients(population.log_variance[:, 0], population.covariance, weights, outcome, ancillary, bent)

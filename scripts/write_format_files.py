@@ -1,0 +1,49 @@
+"""Write the current format's files into tests/formats. Run it once for each new version, and never for an old one."""
+
+import warnings
+from pathlib import Path
+
+import jvtorch as jv
+from jvtorch.checkpoint import FORMAT_VERSION
+
+FOLDER = Path(__file__).resolve().parent.parent / "tests/formats" / str(FORMAT_VERSION)
+MODEL = jv.JointModel(
+    "id",
+    "y ~ bs(t, df=3) + sex",
+    outcome="w ~ level + rcs(variance) + scale(age) + sex",
+    time="t",
+    until=9,
+    reference={"sex": "male"},
+    priors={"outcome[level]": "normal(0, 1)"},
+)
+CASES = ("probit", "ordinal", "nominal", "gaussian", "negative_binomial", "survival", "ar1", "unstructured", "variance")
+
+
+def main() -> None:
+    """A saved fit with its checkpoints by each method, and a fit of each family and structure."""
+    warnings.simplefilter("ignore")
+    FOLDER.mkdir()
+    visits = jv.examples.paper_simulation(40, seed=5)
+    visits = visits.assign(sex=(visits["id"] % 2).map({0: "female", 1: "male"}), age=60 + visits["id"] * 7 % 23)
+    visits.to_csv(FOLDER / "visits.csv", index=False)
+    options = {"seed": 1, "progress": False}
+    fit = MODEL.fit(visits, checkpoint=FOLDER / "hmc.jvt", chains=2, draws=10, **options)
+    fit.save(FOLDER / "fit.jvt")
+    fit.summary().to_csv(FOLDER / "expected_summary.csv", columns=["mean"])
+    fit.predict(visits).to_csv(FOLDER / "expected_risks.csv", columns=["risk"])
+    for method in ("svi", "ml"):
+        MODEL.fit(visits, checkpoint=FOLDER / f"{method}.jvt", method=method, draws=100, **options)
+    patient = jv.examples.cohort("poisson", 10).head(3)[["id", "t", "y", "z", "years"]]
+    patient.to_csv(FOLDER / "patient.csv", index=False)
+    with (FOLDER / "expected_predictions.csv").open("w") as table:
+        print("case,prediction", file=table)
+        for case in CASES:
+            fit = jv.examples.CASES[case].model.fit(jv.examples.cohort(case), method="ml", draws=8, **options)
+            fit.save(FOLDER / f"{case}.jvt")
+            print(case, fit.predict(patient).iloc[0, 0], sep=",", file=table)
+    for lock in FOLDER.glob(".*.lock"):
+        lock.unlink()
+
+
+if __name__ == "__main__":
+    main()

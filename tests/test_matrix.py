@@ -1,0 +1,83 @@
+"""Every family and structure, by every method, through every call."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import quick
+
+import jvtorch as jv
+from jvtorch.analysis import chunks, predictive_checks, risks
+from jvtorch.examples import CASES, cohort
+from jvtorch.report import page
+
+MODELS = {name: (name, case.model) for name, case in CASES.items()} | {
+    "survival, ar1, variance, spline in b0": (
+        "delayed_entry",
+        CASES["delayed_entry"].model.replace(
+            random="1", time="t", residual="ar1", variance="z", outcome="Surv(entry, end, w) ~ rcs(b0) + log_variance"
+        ),
+    ),
+    "nominal, unstructured": (
+        "nominal",
+        CASES["nominal"].model.replace(random="0", residual="unstructured", outcome="w ~ variance + z"),
+    ),
+    "count, mixed, curved": (
+        "negative_binomial",
+        CASES["negative_binomial"].model.replace(random_variance=False, outcome="w ~ b0:b1 + b1", correlate="none"),
+    ),
+    "ordinal, no effects": (
+        "ordinal",
+        CASES["ordinal"].model.replace(random="0", random_variance=False, variance="t", outcome="w ~ z"),
+    ),
+}
+
+
+@pytest.fixture
+def few_draws(hurried, monkeypatch):
+    monkeypatch.setattr(predictive_checks, "REPLICATES", 12)
+    monkeypatch.setattr(risks, "RISK_DRAWS", 20)
+    monkeypatch.setattr(chunks, "EFFECT_NODES", 11)
+    monkeypatch.setattr(page, "_image", lambda figure, description: description)
+
+
+def assert_finite(frame):
+    assert len(frame) > 0
+    assert np.isfinite(frame.select_dtypes("number")).all(axis=None), frame
+
+
+@pytest.mark.parametrize("method", ["hmc", "svi", "ml"])
+@pytest.mark.parametrize("name", MODELS)
+def test_every_call_works(name, method, few_draws, tmp_path):
+    case, model = MODELS[name]
+    visits, has_outcome = cohort(case, 100, seed=1), model.specification.outcome is not None
+    with pytest.raises(jv.Stopped):
+        quick(model, visits, method=method, checkpoint=tmp_path / "run.jvt", max_time=0)
+    fit = quick(model, visits, method=method, checkpoint=tmp_path / "run.jvt")
+    assert list(fit.summary().index) == list(fit.draws.columns[2:])
+    assert_finite(fit.draws)
+    assert fit.summary().index[-1] in str(fit)
+    assert "Priors" in str(model)
+
+    fit.save(tmp_path / "fit.jvt")
+    loaded, few = jv.load(tmp_path / "fit.jvt"), visits[visits["id"] < 4].drop(columns=["w", "end"], errors="ignore")
+    pd.testing.assert_frame_equal(loaded.summary(), fit.summary())
+    assert_finite(batch := fit.predict(few, times=[2, 5]))
+    pd.testing.assert_frame_equal(loaded.predict(few[few["id"] == 2], times=[2, 5]), batch.loc[[2]], rtol=1e-8)
+    simulated = loaded.simulate(visits, seed=1)
+    assert simulated["y"].notna().mean() > 0.5
+    assert not simulated["y"].equals(visits["y"])
+    if has_outcome:
+        assert_finite(loaded.predict(few))
+        assert_finite(effects := loaded.effects())
+        assert (effects["2.5%"] <= effects.iloc[:, 0]).all()
+        assert simulated["w"].notna().all()
+    assert_finite(fit.check())
+    if method != "ml":
+        return
+    # The rest sees only draws, and so cannot tell the methods apart.
+    pd.testing.assert_frame_equal(fit.draws, quick(model, visits, method=method).draws)
+    for table in (fit.subject_effects(), fit.fitted(), fit.icc(), fit.within_covariance(), model.check_priors(visits)):
+        assert_finite(table)
+    assert_finite(fit.comparators().loc["joint"].iloc[:, :1])
+    fit.report(tmp_path / "report.html", individuals=True)
+    assert "Covariance within a subject" in (tmp_path / "report.html").read_text()
