@@ -124,7 +124,7 @@ def _case(coefficients: dict[str, float], own: dict[str, float], without: str = 
     values |= {"random_sd[b1]": 0.3, "random_sd[log_variance]": 0.6, "random_corr[b0,b1]": 0.2}
     values |= {"random_corr[b0,log_variance]": 0.3, "random_corr[b1,log_variance]": 0.0}
     values = {name: value for name, value in values.items() if not re.search(without, name)}
-    settings = {"random": "t", "time": "t", "outcome": "w ~ b0 + log_variance + z"} | arguments
+    settings: dict[str, Any] = {"random": "t", "time": "t", "outcome": "w ~ b0 + log_variance + z"} | arguments
     return Case(
         JointModel("id", "y ~ t", **settings),
         values | {f"outcome[{name}]": value for name, value in coefficients.items()} | own,

@@ -81,7 +81,7 @@ def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpo
         return quadrature | {"method": options.method, "seed": seed, "modes": modes}
 
     def snapshot() -> Checkpoint:
-        stream = {"device": device.type, "generator": generator.get_state()}
+        stream: dict[str, Any] = {"device": device.type, "generator": generator.get_state()}
         return Checkpoint(
             blueprint, data.fingerprint, compile_from=posterior.compile_from, state=state, **stream, **run()
         )

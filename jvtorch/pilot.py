@@ -175,7 +175,7 @@ def scale_outcome(marker: MarkerMode, cohort: Cohort, knots: dict[str, list[floa
     basis = orthonormal_basis(moments, is_latent.argsort(stable=True).tolist(), names, "outcome")
 
     # Draws of a subject's coefficients differ by what its marker leaves unknown.
-    sample = sample[cohort.counts[sample] <= max(LONGEST_SAMPLED, cohort.counts[sample].median())]
+    sample = sample[cohort.counts[sample] <= cohort.counts[sample].median().clamp(min=LONGEST_SAMPLED)]
     subjects = reduced.subjects.select(sample).ready()
     integrand = Integrand(reduced.structure.form(), reduced.structure.coefficients(pilot), subjects)
     deviations = draw_deviations(integrand, stretched_rule(11, 2, torch.float64), 16, torch.Generator().manual_seed(0))

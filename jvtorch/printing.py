@@ -148,7 +148,7 @@ def data_rows(result: Result) -> dict[str, str]:
         rows["dates"] = f"{', '.join(data.date_columns)}: in days since 1970-01-01"
     for text, knots in result.blueprint.knots.items():
         rows[f"knots of {text.split(',')[0].rstrip(')')})"] = ", ".join(f"{knot:.4g}" for knot in knots)
-    if knots := getattr(result.blueprint.maps.family, "knots", ()):
+    if knots := getattr(result.blueprint.maps.family, "knots", []):
         rows["knots of the baseline"] = ", ".join(f"{math.exp(knot):.4g}" for knot in knots)
     return rows
 

@@ -73,12 +73,13 @@ def describe_maximum(target: Posterior, found: Gaussian, names: list[str], draws
     centre, reach = linked(estimate), NORMAL_QUANTILE * spread(lambda each: linked(values(each)), root)
     at_limit = ((linked(values(position + outward[held])) - centre).abs() > 0.3).any(0)
     at_limit |= centre[0].isinf() | (centre[0].abs() > 15) & torch.tensor([link in (ATANH, LOG_LOG) for link in links])
+    blocks = held.split(list(maps.sizes))
+    at_limit |= torch.tensor([name == "residual_corr" for name in names]) & blocks[4].any()
     undetermined = ~at_limit & ~(spread(values, flat) <= se)
     table = torch.cat([estimate, se[None], linked(torch.cat([centre - reach, centre + reach]), 1)]).T
     table[at_limit | undetermined, 1:] = torch.nan
 
     boundary = [name for name, is_so in zip(names, at_limit, strict=True) if is_so]
-    blocks = held.split(list(maps.sizes))
     for group, is_held in (("random_", blocks[2].any() | blocks[3].any()), ("residual_", blocks[4].any())):
         if is_held and not any(name.startswith(group) for name in boundary):  # singular, with no one entry extreme
             boundary += [name for name in names if name.startswith(f"{group}corr")]

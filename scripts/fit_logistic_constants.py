@@ -1,4 +1,4 @@
-"""Derive the constants of jvtorch/density/logistic.py, and print their errors."""
+"""Derive the constants of jvtorch/density/families/logistic.py, and print their errors."""
 
 import numpy as np
 from scipy import optimize, special

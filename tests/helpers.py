@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import torch
+from scipy import stats
 
 import jvtorch as jv
 from jvtorch.data.cohort import read_cohort
@@ -24,6 +25,10 @@ def quick(model, visits, subjects=None, **options):
     return model.fit(visits, subjects, **{"seed": 1, "progress": False} | options)
 
 
+def by_ml(model, visits):
+    return quick(model, visits, method="ml")
+
+
 def assert_same_cohort(first, second):
     for name in ("counts", "marker", "fixed", "random", "covariates", "outcome"):
         np.testing.assert_array_equal(getattr(first, name), getattr(second, name), err_msg=name)
@@ -43,3 +48,16 @@ def assert_matches(found, expected):
     allowed = np.maximum(4 * np.hypot(found["mcse_mean"], expected["mcse_mean"]), 0.1 * expected["sd"])
     np.testing.assert_array_less((found["mean"] - expected["mean"]).abs(), allowed)
     np.testing.assert_allclose(found["sd"] / expected["sd"], 1, atol=0.15)
+
+
+def new_subjects(draws, patient):
+    """By plain NumPy: a new subject's (b0, b1, u) at each named draw, and its weight given the patient's markers."""
+    names = ["b0", "b1", "log_variance"]
+    correlation = np.tile(np.eye(3), (len(draws), 1, 1))
+    for first, second in ((0, 1), (0, 2), (1, 2)):
+        correlation[:, second, first] = draws[f"random_corr[{names[first]},{names[second]}]"]
+    scores = np.linalg.cholesky(correlation) @ np.random.default_rng(0).normal(size=(len(draws), 3, 1))
+    centre = draws[["mean[Intercept]", "mean[t]", "log_variance[Intercept]"]].to_numpy()
+    b0, b1, u = (centre + draws[[f"random_sd[{name}]" for name in names]].to_numpy() * scores[..., 0]).T
+    densities = [stats.norm.pdf(y, b0 + b1 * t, np.exp(u / 2)) for t, y in patient[["t", "y"]].to_numpy()]
+    return (b0, b1, u), np.prod(densities, 0)

@@ -18,6 +18,7 @@ def test_the_code_runs(page, hurried, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for name in ("hrs_like", "paper_simulation"):
         monkeypatch.setattr(getattr(jv.examples, name), "__defaults__", (250, 0))
+    monkeypatch.setattr(jv.examples.cohort, "__defaults__", (200, 0))
     names = {}
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(code, page.name, "exec"), names)

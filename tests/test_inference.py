@@ -9,7 +9,7 @@ import torch
 
 from jvtorch.inference.diagnostics import chain_diagnostics, smooth_weights
 from jvtorch.inference.hmc import Dynamics
-from jvtorch.inference.mode import find_mode, find_modes
+from jvtorch.inference.mode import Search, find_mode, find_modes
 from jvtorch.inference.sampler import run_sampler, start_sampler
 from jvtorch.inference.svi import draw_approximation, run_svi, start_svi
 from jvtorch.inference.target import Gaussian, normal_noise
@@ -98,7 +98,9 @@ def test_retries_leave_the_target_invariant():
 
 
 def test_the_mode_and_its_curvature():
-    mode = find_mode(Toy(3, skewed_banana), torch.zeros(3, dtype=torch.float64), tolerance=1e-8).approximation
+    mode = find_mode(
+        Toy(3, skewed_banana), torch.zeros(3, dtype=torch.float64), search=Search(tolerance=1e-8)
+    ).approximation
     np.testing.assert_allclose(mode.centre, [math.log(2), 0.4 * math.log(2) ** 2, 3], atol=1e-3)
     np.testing.assert_allclose(mode.scale.norm(dim=1)[::2], [0.5**0.5, 0.01], rtol=0.02)
 

@@ -5,7 +5,6 @@ import pyro
 import pytest
 import torch
 from helpers import encode, posterior_of, ragged
-from jvtorch.density.logistic import log_expected_sigmoid
 from scipy import integrate, special, stats
 
 import jvtorch as jv
@@ -13,6 +12,7 @@ from jvtorch.analysis.chunks import effect_draws
 from jvtorch.analysis.simulation import at_values
 from jvtorch.data.design import _rcs
 from jvtorch.density.algebra import ShiftedSystem
+from jvtorch.density.families.logistic import log_expected_sigmoid
 from jvtorch.density.integral import Integrand
 from jvtorch.density.parameters import Population
 from jvtorch.density.posterior import LADDER

@@ -5,7 +5,7 @@ from helpers import MODEL, posterior_of, quick
 from scipy import stats
 
 import jvtorch as jv
-from jvtorch.inference.mode import find_mode
+from jvtorch.inference.mode import Search, find_mode
 
 LINEAR = {
     "mean": "normal(1, 3)",
@@ -139,7 +139,7 @@ def test_the_default_posterior_is_free_of_units(change):
     for data in (visits, changed):
         _, posterior, start = posterior_of(model, data)
         posterior.use_rung(5)
-        mode = find_mode(posterior, start, tolerance=1e-3)
+        mode = find_mode(posterior, start, search=Search(tolerance=1e-3))
         marker, outcome = mode.approximation.centre.abs().split([len(start) - 10, 10])
         volume = mode.log_mass - mode.log_density
         found.append([mode.log_density + len(data) * np.log(data["y"].std()), volume, *marker, outcome.norm()])

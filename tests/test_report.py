@@ -25,7 +25,7 @@ def test_every_plot_is_labelled_in_the_users_terms(paper, paper_fit):
         "per unit of years": jv.plots.subject_effects(paper_fit, labels=labels),
         "id 3, w =": jv.plots.fitted(paper_fit, [3, 4], labels=labels),
         "log odds ratio w = 1": jv.plots.effects(paper_fit, labels=labels),
-        "decile of risk": jv.plots.checks(paper_fit, labels=labels),
+        "decile of the prediction": jv.plots.checks(paper_fit, labels=labels),
         "against the prior": jv.plots.prior_check(model, paper.head(200), labels=labels),
     }
     for phrase, figure in figures.items():

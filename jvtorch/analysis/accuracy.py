@@ -44,7 +44,7 @@ def accuracy(predictions: pd.DataFrame) -> pd.DataFrame:
     allows for censoring. For `expected`: the squared and absolute errors, and linear calibration. Calibration is
     perfect at intercept 0 and slope 1. The AUC's standard error is DeLong's.
     """
-    rows = {}
+    rows: dict[str, tuple[float, float]] = {}
     for level, pairs in read_pairs(predictions).items():
         measures = (_of_risks if pairs.is_risk else _of_numbers)(pairs) | _calibration(pairs)
         rows |= {f"{name}[{level}]" if level else name: values for name, values in measures.items()}

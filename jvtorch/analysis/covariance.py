@@ -41,7 +41,7 @@ def _visits(encoding: Encoding, times: Sequence[Any] | None, at: Mapping[str, An
     frame = pd.DataFrame({encoding.time or "visit": when})
     for name in names:
         levels = encoding.marker_levels.get(name)
-        value = at.get(name, levels[0] if levels else encoding.typical_visit.get(name))
+        value: Any = at.get(name, levels[0] if levels else encoding.typical_visit.get(name))
         if np.ndim(value) and len(value) != len(frame):
             raise InputError(f"In `at`, {name} needs one value, or one for each of the {len(frame)} times.")
         frame[name] = columns.tidy(pd.Series(value, frame.index, object, name), name in encoding.text_columns)

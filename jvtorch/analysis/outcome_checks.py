@@ -24,6 +24,11 @@ class _Fitted(NamedTuple):
     distribution: torch.distributions.Distribution
     random: np.random.Generator
 
+    @property
+    def standard_design(self) -> np.ndarray:
+        """Without its intercept."""
+        return (self.design[:, 1:] - self.design[:, 1:].mean(0)) / self.design[:, 1:].std(0)
+
     def deciles(self, name: str, score: np.ndarray) -> Callable[[np.ndarray], dict[str, float]]:
         """A function that sums values by decile of `score`. Ties are broken at random."""
         shuffled = self.random.permutation(len(score))
@@ -68,14 +73,15 @@ class OutcomeChecks:
         return {f"subjects in class {level}": (outcome == code).sum() for code, level in enumerate(self.levels)}
 
     def _ordinal(self, fitted: _Fitted) -> Statistics:
-        linear = fitted.linear[:, 0]
-        by_decile, centred = fitted.deciles("classes above the first in", linear), linear - linear.mean()
+        by_decile, design = fitted.deciles("classes above the first in", fitted.linear[:, 0]), fitted.standard_design
+        cuts = np.arange(len(self.levels) - 1)
+        above = 1 - fitted.distribution.probs.numpy().cumsum(1)[:, :-1]  # type: ignore[attr-defined]
+        trend = (cuts - cuts.mean()) / (above * (1 - above)).mean(0)
 
         def statistics(outcome: np.ndarray, _: np.ndarray) -> dict[str, float]:
-            slopes = {
-                f"proportional odds: above {level}": ((outcome > code) * centred).mean()
-                for code, level in enumerate(self.levels[:-1])
-            }
+            # How each predictor's slope would drift from the lowest cutpoint to the highest.
+            drifts = ((outcome[:, None] > cuts) - above) @ trend @ design / len(outcome)
+            slopes = dict(zip([f"proportional odds: {name}" for name in self.columns[1:]], drifts, strict=True))
             return self._class_counts(outcome) | slopes | by_decile(outcome)
 
         return statistics
@@ -129,7 +135,7 @@ class OutcomeChecks:
         start = np.quantile(entry, 0.1)  # before it, too few are at risk for Kaplan-Meier
         times = np.unique(np.quantile(event_times, np.linspace(0.1, 0.95, SURVIVAL_TIMES)))
         events, hazard = self._event(fitted), np.exp(fitted.linear[:, :1] - fitted.linear.max())
-        design = fitted.design[:, 1:] / fitted.design[:, 1:].std(0)
+        design = fitted.standard_design
 
         def statistics(outcome: np.ndarray, exposure: np.ndarray) -> dict[str, float]:
             time, is_event = exposure[:, 1], outcome > 0

@@ -131,7 +131,7 @@ def _stand_in_outcome(
     if model.kind not in ("ordinal", "nominal"):
         model = replace(model, reference={column: level for column, level in model.reference.items() if column != name})
         return model, {name: 1, duration.text: ENDLESS} if duration else {name: number % 2}
-    cuts = dict(match.groups() for each in values if (match := re.fullmatch(r"cutpoint\[(.*)\|(.*)\]", each)))
+    cuts = {match[1]: match[2] for each in values if (match := re.fullmatch(r"cutpoint\[(.*)\|(.*)\]", each))}
     levels = list(model.levels or (set(cuts) - set(cuts.values())))
     while not model.levels and levels and levels[-1] in cuts and len(levels) <= len(cuts):
         levels.append(cuts[levels[-1]])

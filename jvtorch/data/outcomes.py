@@ -1,5 +1,7 @@
 """An outcome's columns to numbers: classes, counts, measurements, or events with their times."""
 
+import ast
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,6 +10,7 @@ import pandas as pd
 from jvtorch.data import columns
 from jvtorch.data.design import Design, learn_response
 from jvtorch.data.specification import Specification, source_column
+from jvtorch.data.syntax import Factor
 from jvtorch.errors import InputError
 
 MAX_CLASSES = 30
@@ -27,8 +30,7 @@ class OutcomeCoding:
     def learn(cls, model: Specification, subjects: pd.DataFrame) -> "OutcomeCoding":
         """From tidy subjects without missing values."""
         coding = cls.learn_response(model, subjects)
-        terms = [(factor,) for factor in model.offsets]
-        return replace(coding, offset=_numeric(Design.learn(terms, subjects, {}), subjects)) if terms else coding
+        return replace(coding, offset=_learn_numbers(model.offsets, subjects)) if model.offsets else coding
 
     @classmethod
     def learn_response(cls, model: Specification, subjects: pd.DataFrame) -> "OutcomeCoding":
@@ -36,7 +38,7 @@ class OutcomeCoding:
         factor = model.outcome_response
         assert factor is not None
         response = None if factor.text in subjects else learn_response(factor, subjects)
-        entry, duration = (each and _numeric(learn_response(each, subjects), subjects) for each in model.follow_up)
+        entry, duration = (_learn_numbers([each], subjects) if each else None for each in model.follow_up)
         coding = cls((), response, None, entry, duration)
         reference = model.reference.get(source_column(factor.text))
         return replace(coding, levels=_LEVELS[model.kind](model, coding._values(model, subjects), reference))
@@ -44,7 +46,7 @@ class OutcomeCoding:
     def with_terms(self, model: Specification) -> "OutcomeCoding":
         """Give the designs of a stored coding their terms again."""
         entry, duration = model.follow_up
-        factors = {"response": [model.outcome_response], "offset": model.offsets}
+        factors: dict[str, Sequence[Factor | None]] = {"response": [model.outcome_response], "offset": model.offsets}
         factors |= {"entry": [entry], "duration": [duration]}
         designs = {name: getattr(self, name) for name in factors}
         return replace(
@@ -95,10 +97,12 @@ def read_follow_up(model: Specification, subjects: pd.DataFrame) -> tuple[np.nda
     return is_empty, event_time
 
 
-def _numeric(design: Design, subjects: pd.DataFrame) -> Design:
-    for name in design.levels:
-        columns.require_numbers(subjects[name])
-    return design
+def _learn_numbers(factors: list[Factor], subjects: pd.DataFrame) -> Design:
+    for factor in factors:
+        if isinstance(factor.tree, ast.Name):
+            columns.require_numbers(subjects[factor.text])
+        learn_response(factor, subjects)
+    return Design.learn([(factor,) for factor in factors], subjects, {})
 
 
 def _where_known(design: Design, subjects: pd.DataFrame) -> np.ndarray:

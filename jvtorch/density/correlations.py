@@ -42,14 +42,14 @@ def cholesky_factor(partial: Tensor, log_sd: Tensor, correlated: int) -> tuple[T
 
 def to_partials(factor: Tensor) -> Tensor:
     """The `partial` (chains, pairs) that gives a factor (chains, size, size)."""
-    rows, columns = torch.tril_indices(*factor.shape[1:], -1, device=factor.device)
+    rows, columns = torch.tril_indices(factor.shape[1], factor.shape[1], -1, device=factor.device)
     later = factor.square().flip(2).cumsum(2).flip(2)
     return (factor[:, rows, columns] / later[:, rows, columns + 1].sqrt()).asinh()
 
 
 def to_pairs(correlation: Tensor) -> Tensor:
     """The entries above the diagonal of (chains, size, size), row by row."""
-    first, second = torch.triu_indices(*correlation.shape[1:], 1, device=correlation.device)
+    first, second = torch.triu_indices(correlation.shape[1], correlation.shape[1], 1, device=correlation.device)
     return correlation[:, first, second]
 
 

@@ -61,6 +61,9 @@ class Moments(NamedTuple):
 class Integrand:
     """The joint density of each subject's data and u, as a function of u - mu, for a batch of chains."""
 
+    spread: tuple[Tensor, ...]  # the rows of R S
+    drift: tuple[Tensor, ...]  # R kappa, or nothing if u is independent of b
+
     def __init__(self, form: Form, coefficients: Coefficients, subjects: Subjects) -> None:
         self.form, self.coefficients, self.subjects = form, coefficients, subjects
         self.dtype = subjects.visits.dtype
@@ -76,15 +79,14 @@ class Integrand:
         assert not isinstance(subjects.series, Rows)
         if subjects.series is None:
             self.marker = Marker(self.mu.new_zeros(0, len(self.kappa), 1, 1, 1), (), subjects.floor[None])
-            self.spread: tuple[Tensor, ...] = ()
-            self.gram, self.drift = [], self.spread
+            self.spread, self.gram, self.drift = (), [], ()
         else:
             self.marker = subjects.series.at(coefficients.weights)
             random = self.marker.random
             spread = (random[:, :, None] * self.conditional).sum(1)
-            self.spread = spread.unbind()  # the rows of R S
+            self.spread = spread.unbind()
             self.gram = [row.unbind()[: index + 1] for index, row in enumerate((spread[:, None] * random).sum(2))]
-            self.drift = (random * self.kappa).sum(1).unbind() if form.coupled else ()  # R kappa
+            self.drift = (random * self.kappa).sum(1).unbind() if form.coupled else ()
         self.residual = self.marker.residual  # e0
         self.squares = self.marker.squares.clamp(min=subjects.floor * self.marker.floor_gain)[:, None]
         self.likelihood = None if form.likelihood is None else self.likelihood_of(subjects.outcome)

@@ -144,8 +144,10 @@ def build_prior(choices: Mapping[str, Choice], names: list[str], maps: Parametri
     ]
     recentring = None if any(outcome[index] for index in maps.recentred) else maps.recentring
     whitening, offset, freedom = zip(*blocks, strict=True)
-    affine = torch.block_diag(*whitening), torch.cat(offset), torch.cat(freedom)
-    return Prior(*affine, *covariance[3:7], recentring, residual_powers, stated)
+    whole = covariance._replace(
+        whitening=torch.block_diag(*whitening), offset=torch.cat(offset), freedom=torch.cat(freedom)
+    )
+    return whole._replace(recentring=recentring, residual_powers=residual_powers, stated=stated)
 
 
 def _stated_priors(
