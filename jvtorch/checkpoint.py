@@ -20,9 +20,9 @@ from jvtorch.data.cohort import Encoding
 from jvtorch.data.design import Design
 from jvtorch.data.outcomes import OutcomeCoding
 from jvtorch.data.specification import Specification
+from jvtorch.density.cohort_likelihood import Quadrature
 from jvtorch.density.families import FAMILIES, Family
 from jvtorch.density.parameters import Parametrisation, Recentring
-from jvtorch.density.posterior import Quadrature
 from jvtorch.density.residuals import Residuals
 from jvtorch.errors import InputError
 from jvtorch.inference.hmc import Point
@@ -51,6 +51,7 @@ class Checkpoint:
     seed: int
     device: str  # the kind of device that `generator` belongs to
     generator: Tensor
+    threads: int
     compile_from: float  # see `Posterior`
     rule: Quadrature
     quadrature_error: float

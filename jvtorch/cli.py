@@ -1,6 +1,7 @@
 """The `jvtorch` command."""
 
 import argparse
+import os
 import signal
 import sys
 import warnings
@@ -57,6 +58,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _fit(arguments: argparse.Namespace) -> int:
+    if "WORLD_SIZE" not in os.environ:
+        return _lead_fit(arguments)
+    from jvtorch.density.shards import launched
+    from jvtorch.inference.devices import isolated
+
+    with isolated(), launched() as leads:
+        return _lead_fit(arguments) if leads else DONE
+
+
+def _lead_fit(arguments: argparse.Namespace) -> int:
     from jvtorch.config import read_config, read_data
 
     config = read_config(arguments.config, ("data", "model", "fit", "report"))

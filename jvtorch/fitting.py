@@ -1,6 +1,7 @@
 """From frames to a result: the one path that every fit and refit takes."""
 
 import math
+import os
 import secrets
 import sys
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from jvtorch.data.cohort import Cohort, read_cohort
 from jvtorch.data.specification import Specification
 from jvtorch.density.parameters import Parametrisation
 from jvtorch.density.posterior import Posterior
-from jvtorch.inference.devices import choose_device, isolated
+from jvtorch.inference.devices import choose_device, isolated, use_threads
 from jvtorch.inference.maximum import MaximumState, run_maximum
 from jvtorch.inference.mode import find_mode, find_modes
 from jvtorch.inference.sampler import SamplerState, run_sampler, start_sampler
@@ -32,8 +33,8 @@ from jvtorch.wald import describe_maximum
 
 DEFAULT_CHAINS = {"cpu": 8, "cuda": 16}
 SVI_DRAWS, ML_DRAWS = 3000, 4096
-# Subjects times nodes. Fixed by the problem's size, never by what is cached, so that one seed gives one result.
-COMPILE_FROM = {"hmc": 8000, "svi": 22_000, "ml": 200_000}
+# Subjects. Fixed by the problem's size, never by what is cached, so that one seed gives one result.
+COMPILE_FROM = {"hmc": 750, "svi": 2000, "ml": 20_000}
 
 
 @isolated()
@@ -43,8 +44,10 @@ def fit_frames(
     """Check and encode the data, then start or resume a run."""
     device, keeper = choose_device(options.device), Keeper(options)
     encoding, cohort = read_cohort(model, visits, subjects)
+    use_threads(len(cohort.counts))
     with keeper.locked():
         if saved := keeper.load(model, cohort.tables.fingerprint(), device):
+            torch.set_num_threads(min(saved.threads, os.cpu_count() or 1))  # they may decide how sums round
             cohort = saved.blueprint.encoding.cohort(cohort.tables)
             return _run(saved.blueprint, cohort, saved.blueprint.reduce(cohort), saved, keeper), cohort
         blueprint, reduced, start = prepare(encoding, cohort)
@@ -54,6 +57,7 @@ def fit_frames(
 @isolated()
 def fit_frozen(blueprint: Blueprint, cohort: Cohort, options: Options) -> Result:
     """Fit a cohort under the units, knots and priors of another."""
+    use_threads(len(cohort.counts))
     return _run(blueprint, cohort, blueprint.reduce(cohort), blueprint.neutral_position(), Keeper(options))
 
 
@@ -65,7 +69,13 @@ def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpo
     announce = partial(tqdm.write, file=sys.stderr) if options.progress else lambda message: None
     prior = blueprint.prior()  # checked even where it plays no part
     posterior = Posterior(
-        reduced.structure, None if options.method == "ml" else prior, reduced.subjects, device, compile_from, announce
+        reduced.structure,
+        None if options.method == "ml" else prior,
+        reduced.subjects,
+        device,
+        compile_from,
+        announce,
+        shared=True,
     )
     generator = torch.Generator(device)
     if isinstance(origin, Checkpoint):
@@ -81,7 +91,11 @@ def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpo
         return quadrature | {"method": options.method, "seed": seed, "modes": modes}
 
     def snapshot() -> Checkpoint:
-        stream: dict[str, Any] = {"device": device.type, "generator": generator.get_state()}
+        stream: dict[str, Any] = {
+            "device": device.type,
+            "generator": generator.get_state(),
+            "threads": torch.get_num_threads(),
+        }
         return Checkpoint(
             blueprint, data.fingerprint, compile_from=posterior.compile_from, state=state, **stream, **run()
         )

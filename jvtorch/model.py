@@ -21,7 +21,8 @@ from jvtorch.analysis.simulation import simulate_values
 from jvtorch.data.cohort import read_cohort
 from jvtorch.data.latent import check_latent_terms
 from jvtorch.data.specification import Specification
-from jvtorch.density.posterior import Posterior, Quadrature
+from jvtorch.density.cohort_likelihood import Quadrature
+from jvtorch.density.posterior import Posterior
 from jvtorch.density.prior_choices import parse_priors
 from jvtorch.density.pyro_models import full_model
 from jvtorch.errors import ConvergenceWarning, InputError, PriorWarning, require_known

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from jvtorch.blueprint import Blueprint, Reduced
 from jvtorch.data.cohort import Cohort
+from jvtorch.density.cohort_likelihood import Quadrature
 from jvtorch.density.parameters import Population
-from jvtorch.density.posterior import TOLERANCE, Quadrature
+from jvtorch.density.posterior import TOLERANCE
 from jvtorch.inference.diagnostics import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, chain_diagnostics
 from jvtorch.wald import Maximum
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from tqdm.auto import tqdm
 
 from jvtorch.data.latent import is_latent_factor, knot_setting
@@ -156,6 +157,7 @@ def _run_missing(plan: _Plan, paths: dict[tuple[int, int], Path], workers: int, 
 def _start_worker() -> None:
     """Leave Ctrl-C to the parent, and do not outlive it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    torch.set_num_threads(1)
     parent = multiprocessing.parent_process()
     assert parent is not None
 

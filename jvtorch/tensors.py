@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 Tree = TypeVar("Tree")
@@ -24,3 +25,8 @@ def list_tensors(tree: object) -> list[Tensor]:
     found: list[Tensor] = []
     map_tensors(found.append, tree)
     return found
+
+
+def to_device(tree: Tree, device: torch.device) -> Tree:
+    """Copy `tree` with its tensors on a device."""
+    return map_tensors(lambda tensor: tensor.to(device), tree)

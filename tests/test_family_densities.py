@@ -14,11 +14,11 @@ from scipy import integrate, special, stats
 import jvtorch as jv
 from jvtorch.analysis.chunks import effect_draws
 from jvtorch.analysis.simulation import at_values
+from jvtorch.density.cohort_likelihood import Quadrature
 from jvtorch.density.families import NegativeBinomial, Ordinal, Poisson, Probit, Survival
 from jvtorch.density.integral import Integrand
 from jvtorch.density.normal_rules import normal_rule
 from jvtorch.density.parameters import Population
-from jvtorch.density.posterior import Quadrature
 from jvtorch.density.pyro_models import outcome_distribution, sample_subjects
 from jvtorch.density.quadrature import stretched_rule
 from jvtorch.examples import CASES, Case, cohort

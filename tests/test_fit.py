@@ -10,9 +10,13 @@ from family_references import reference_model
 from helpers import MODEL, encode, posterior_of, quick
 
 import jvtorch as jv
-from jvtorch.density import compiled, posterior
+from jvtorch.density import cohort_likelihood, compiled, posterior
 from jvtorch.density.kernel import compiled_kernel, kernel
 from jvtorch.density.quadrature import stretched_rule
+from jvtorch.inference.hmc import Dynamics
+from jvtorch.inference.target import Gaussian
+from jvtorch.inference.transport import Transport, make_bends
+from jvtorch.tensors import to_device
 
 PAPER = jv.examples.PAPER_MODEL
 
@@ -116,7 +120,7 @@ def test_without_a_compiler_the_fit_still_runs(small, hurried, monkeypatch, tmp_
 
 
 def test_minibatched_svi_agrees_with_hmc(paper, paper_fit, monkeypatch):
-    monkeypatch.setitem(posterior.CHUNK_SUBJECTS, "cpu", 250)
+    monkeypatch.setitem(cohort_likelihood.BATCH_SUBJECTS, "cpu", 250)
     found, expected = quick(PAPER, paper, method="svi", compile=True).summary(), paper_fit.summary()
     assert ((found["mean"] - expected["mean"]).abs() < 0.2 * expected["sd"]).all()
     assert (found["sd"] / expected["sd"]).between(0.85, 1.15).all()
@@ -209,8 +213,7 @@ def test_a_gpu_agrees_with_the_cpu(options, paper):
 @pytest.mark.parametrize("case", [None, *jv.examples.CASES])
 def test_the_density_makes_no_tensor_off_its_device(case, small, monkeypatch):
     """torch's meta device refuses to mix with the CPU, as a GPU does."""
-    monkeypatch.setitem(posterior.CHUNK_SUBJECTS, "meta", 40)
-    monkeypatch.setitem(posterior.CALL_NODES, "meta", 10_000)
+    monkeypatch.setattr(cohort_likelihood, "CPU_CALL_NODES", 3000)
     model = MODEL.replace(
         correlate="all", outcome="w ~ b0 * rcs(sd) + age", priors={"covariance": "inverse_wishart(4, 1)"}
     )
@@ -219,5 +222,10 @@ def test_the_density_makes_no_tensor_off_its_device(case, small, monkeypatch):
     blueprint, _, start = posterior_of(model, small)
     reduced, meta = blueprint.reduce(encode(model, small)[1]), torch.device("meta")
     target = posterior.Posterior(reduced.structure, blueprint.prior(), reduced.subjects, meta)
-    value, gradient = target.value_and_gradient(start.expand(4, -1).to(meta))
+    identity = torch.eye(len(start), dtype=torch.float64)
+    bends = make_bends(torch.ones(1, 2 * len(start) + 1, dtype=torch.float64), Gaussian(start, identity))
+    dynamics = Dynamics(target, to_device(Transport(Gaussian(start, identity), bends), meta))
+    standard = torch.zeros(4, len(start), dtype=torch.float64, device=meta)
+    # A meta tensor has no values, so a host sync inside the trajectory would raise.
+    value, gradient = dynamics.attempt(dynamics.at(standard), standard, standard[:, :1], 1, 0)[0][1:3]
     assert (value.device, gradient.device, gradient.shape) == (meta, meta, (4, len(start)))

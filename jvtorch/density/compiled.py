@@ -25,7 +25,8 @@ Function = Callable[..., Sequence[Tensor]]
 EXAMPLE_SIZES = {"c": 8, "n": 1000, "k": 11, "p": 23, "r": 29, "m": 31, "z": 37, "s": 41, "i": 13, "j": 17}
 OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "fast",
-    "cpp.threads": 1,
+    "cpp.threads": 4,  # a guide to the code generator
+    "cpp.dynamic_threads": True,
     "cpp.enable_tiling_heuristics": False,
     "aot_inductor.precompile_headers": False,
 }
@@ -89,7 +90,8 @@ def _load(path: Path, device: torch.device) -> Any:
         raise RuntimeError(f"{path} is absent")
     # The public loader wraps this one, and first spends seconds importing the compiler.
     loader = torch._C._aoti.AOTIModelPackageLoader
-    return loader(str(path), "model", False, 1, -1 if device.index is None else device.index)
+    # Its single-threaded mode uses no CUDA events, which a CUDA graph could not record.
+    return loader(str(path), "model", device.type == "cuda", 1, -1 if device.index is None else device.index)
 
 
 @cache

@@ -1,25 +1,21 @@
 """The collapsed posterior on a device: what the mode search, SVI and HMC evaluate."""
 
 import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from operator import itemgetter
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from jvtorch.density.compiled import Function
-from jvtorch.density.integral import Integrand
-from jvtorch.density.kernel import compiled_kernel, kernel
+from jvtorch.density.cohort_likelihood import CohortLikelihood, Quadrature
 from jvtorch.density.parameters import Population
 from jvtorch.density.prior import Prior
 from jvtorch.density.pyro_models import collapsed_model
-from jvtorch.density.quadrature import stretched_rule, wide_grid
+from jvtorch.density.replay import Replayed
 from jvtorch.density.series import Subjects
-from jvtorch.density.structure import Coefficients, Form, Structure
-from jvtorch.tensors import list_tensors, map_tensors
+from jvtorch.density.shards import cohort_likelihood
+from jvtorch.density.structure import Structure
+from jvtorch.tensors import list_tensors, map_tensors, to_device
 
 # Nodes, placement steps and precision, from the cheapest rule to the last resort.
 LADDER = (
@@ -30,25 +26,14 @@ EXACT_LADDER = tuple((nodes, 4, torch.float64) for nodes in (15, 21, 31, 47, 95,
 FINENESS = (11, 15, 21, 31, 47, 95)  # of the rules in g and in b, which have a ladder of their own
 MOST_POINTS = 1000  # for each node in u: a finer rule would never finish
 TOLERANCE = 0.05  # for the SD, across draws, of the quadrature's error in the log likelihood
-# On a CPU a call's arrays should stay in cache; a GPU wants them large.
-CHUNK_SUBJECTS = {"cpu": 4096, "cuda": 65_536}
-CALL_NODES = {"cpu": 60_000, "cuda": 16_000_000}
 COMPILE_UP_TO_TERMS = 5
-
-
-class Quadrature(NamedTuple):
-    """The rules in use, by value."""
-
-    double: bool  # whether the nodes are in float64
-    nodes: int  # in u
-    fineness: int  # see `Structure`
 
 
 class Posterior:
     """The log posterior over positions (chains, dimension), with a quadrature rule that checks itself.
 
     Without a prior it is the log likelihood, with no Jacobian, and in float64 throughout. The kernel is compiled
-    once the subjects times their nodes reach `compile_from`.
+    from `compile_from` subjects on, or fewer of a costly model. If `shared`, torchrun's other processes help.
     """
 
     def __init__(
@@ -59,35 +44,33 @@ class Posterior:
         device: torch.device,
         compile_from: float = math.inf,
         announce: Callable[[str], None] = lambda message: None,
+        shared: bool = False,
     ) -> None:
-        self.device, self.compile_from, self.announce = device, compile_from, announce
-        self.structure, self.prior = self._on_device((structure, prior))
+        self.device, self.compile_from = device, compile_from
+        self.structure, self.prior = to_device((structure, prior), device)
         self.dimension, self.size = sum(structure.parametrisation.sizes), len(subjects.visits)
         self.quadrature_error = math.nan
-        self._subjects, self._host_structure = subjects, structure
+        self.likelihood = cohort_likelihood(structure, subjects, device, announce, shared)
         self.ladder, self.fineness = EXACT_LADDER if prior is None else LADDER, FINENESS[0]
         self.use_rung(0)
-
-    def _on_device(self, tree: Any) -> Any:
-        return map_tensors(lambda tensor: tensor.to(self.device), tree)
-
-    @staticmethod
-    def _points(form: Form, nodes: int) -> int:
-        return form.points * (nodes if form.random_variance else 1)
 
     def use_rung(self, rung: int) -> None:
         """Switch to one rule of the ladder."""
         self.rung = min(rung, len(self.ladder) - 1)
-        nodes, steps, dtype = self.ladder[self.rung]
-        form = self._host_structure.form(self.fineness)
-        self._rule, self._form = self._on_device((stretched_rule(nodes, steps, dtype), form))
-        self._batches = list(self._split(CHUNK_SUBJECTS[self.device.type], dtype))
-        self._kernel: Function | None = None
-        maps = self.structure.parametrisation
-        # Each point in g or b costs about a sixth of a node.
-        work = self.size * (nodes if form.random_variance else 1) * (5 + form.points) / 6 * (1 + form.truncated)
+        nodes, steps, _ = self.ladder[self.rung]
+        form, maps = self.likelihood.structure.form(self.fineness), self.structure.parametrisation
+        # A point in g or b costs about a sixth of a node. A small cohort compiles only if its rules are very fine.
+        work = self.size * max(1, nodes * (5 + form.points) / 6 * (1 + form.truncated) / 40)
+        work = work if form.random_variance else work / 10
         can_compile = 1 < maps.effects <= COMPILE_UP_TO_TERMS + 1 and not maps.residuals.grid
-        self.compiled = can_compile and work >= self.compile_from
+        self.likelihood.use(self.rule, steps, can_compile and work >= self.compile_from)
+        is_alone_on_gpu = self.device.type == "cuda" and type(self.likelihood) is CohortLikelihood
+        self._replayed = Replayed(self._value_and_gradient) if is_alone_on_gpu else None
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the kernel is."""
+        return self.likelihood.compiled
 
     @property
     def rule(self) -> Quadrature:
@@ -99,67 +82,27 @@ class Posterior:
         self.fineness = rule.fineness
         self.use_rung(sum((dtype == torch.float64, nodes) < rule[:2] for nodes, _, dtype in self.ladder))
 
-    def _split(self, most: int, dtype: torch.dtype) -> Iterator[list[tuple[Subjects, int]]]:
-        """Minibatches that take every so-manyth subject, so that each is a fair sample of the cohort.
-
-        Each is a list of chunks with their padding. Where rows are kept, one long series must not pad the rest.
-        """
-        count = math.ceil(self.size / most)
-        for start in range(count):
-            batch = self._subjects.select(slice(start, None, count))
-            length_class = (batch.visits.clamp(min=16).log2() / 2).ceil() * (batch.padding() > 0)
-            classes = length_class.unique()
-            chunks = [batch] if len(classes) == 1 else [batch.select(length_class == each) for each in classes]
-            yield [(chunk.ready(dtype, self.device), chunk.padding()) for chunk in chunks]
-
     @property
     def batches(self) -> int:
         """The number of minibatches that the subjects are split into."""
-        return len(self._batches)
+        return self.likelihood.batches
 
     def log_likelihood(self, population: Population, batch: int | None = None) -> Tensor:
         """log p(data | population), (chains,), of all the subjects or one minibatch. Differentiable once."""
         coefficients = self.structure.coefficients(population)
-        values, totals = map_tensors(Tensor.detach, coefficients), None
-        for chunks in self._batches if batch is None else [self._batches[batch]]:
-            for chunk, padding in chunks:
-                results = self._evaluate(values, chunk, padding)
-                totals = results if totals is None else [sum(pair) for pair in zip(totals, results, strict=True)]
-        return _Precomputed.apply(totals, *list_tensors(coefficients))
-
-    def _evaluate(self, coefficients: Coefficients, chunk: Subjects, padding: int) -> Sequence[Any]:
-        run, chains = self._kernel or self._choose_kernel(coefficients, chunk), len(coefficients.covariance)
-        work = (self._points(self._form, len(self._rule.points)) + padding) * len(chunk.visits)
-        together = math.ceil(chains / math.ceil(chains / max(1, CALL_NODES[self.device.type] // work)))
-        if together >= chains:
-            return run(coefficients, chunk, self._rule, self._form)
-        groups = [
-            run(map_tensors(itemgetter(slice(start, start + together)), coefficients), chunk, self._rule, self._form)
-            for start in range(0, chains, together)
-        ]
-        return [torch.cat(parts) for parts in zip(*groups, strict=True)]
-
-    def _choose_kernel(self, coefficients: Coefficients, chunk: Subjects) -> Function:
-        self._kernel = kernel
-        if self.compiled:
-            notice = "Compiling the kernel for this kind of model. This takes about a minute, once."
-            try:
-                self._kernel = compiled_kernel(
-                    coefficients, chunk, self._rule, self._form, lambda: self.announce(notice)
-                )
-            except Exception as error:  # torch has no common type for a missing or failing compiler
-                self.compiled, self.compile_from = False, math.inf
-                reason = str(error).strip().split("\n")[0]
-                warnings.warn(
-                    f"The kernel could not be compiled, so the fit is slower: {reason}", RuntimeWarning, stacklevel=2
-                )
-        return self._kernel
+        results = self.likelihood.with_gradients(map_tensors(Tensor.detach, coefficients), batch)
+        return _Precomputed.apply(results, *list_tensors(coefficients))
 
     def value_and_gradient(self, position: Tensor, batch: int | None = None) -> tuple[Tensor, Tensor]:
         """The log density (chains,) and its gradient (chains, dimension): -inf and zero where either overflows.
 
         This is `model`'s log density, without the cost of Pyro's handlers.
         """
+        if self._replayed is not None and batch is None:
+            return self._replayed(position)
+        return self._value_and_gradient(position, batch)
+
+    def _value_and_gradient(self, position: Tensor, batch: int | None = None) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             position = position.detach().requires_grad_()
             population, log_jacobian = self.structure.parametrisation.constrain(position)
@@ -201,11 +144,12 @@ class Posterior:
 
     def _climb(self, population: Population, found: Tensor, exact: Tensor, points: int) -> bool:
         """Refine the rule that errs more. False if that one is at its end."""
-        if self._form.points > 1:
+        structure = self.likelihood.structure
+        if structure.form().points > 1:
             between = self._on_wide_grid(population, points, self.fineness)
             if (between - exact).std() > (found - between).std():
                 finer = [each for each in FINENESS if each > self.fineness][:1]
-                if not finer or self._host_structure.form(finer[0]).points > MOST_POINTS:
+                if not finer or structure.form(finer[0]).points > MOST_POINTS:
                     return False
                 self.use_rule(self.rule._replace(fineness=finer[0]))
                 return True
@@ -221,13 +165,7 @@ class Posterior:
         return self._on_wide_grid(population, 4 * self.rule.nodes, 3 * self.fineness)
 
     def _on_wide_grid(self, population: Population, points: int, fineness: int) -> Tensor:
-        coefficients, total = self.structure.coefficients(population), torch.zeros_like(population.mean[:, 0])
-        form = self._on_device(self._host_structure.form(fineness))
-        work = len(total) * (self._points(form, points) + int(self._subjects.visits.mean()))
-        for chunks in self._split(max(1, 2 * CALL_NODES[self.device.type] // work), torch.float64):
-            for chunk, _ in chunks:
-                total += Integrand(form, coefficients, chunk).log_likelihood(partial(wide_grid, points=points)).sum(1)
-        return total
+        return self.likelihood.on_wide_grid(self.structure.coefficients(population), points, fineness)[0]
 
 
 class _Precomputed(torch.autograd.Function):

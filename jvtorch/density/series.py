@@ -182,6 +182,14 @@ class Subjects(NamedTuple):
         assert isinstance(self.series, Triangles | Rows)
         return Subjects(self.series.select(index), *(field[..., index].contiguous() for field in self[1:]))
 
+    def compact(self) -> "Subjects":
+        """Without the rows of subjects that were not selected."""
+        if not isinstance(rows := self.series, Rows):
+            return self
+        starts = rows.counts.cumsum(0) - rows.counts
+        kept = (rows.starts - starts).repeat_interleave(rows.counts) + torch.arange(int(rows.counts.sum()))
+        return self._replace(series=Rows._make([*map_tensors(lambda each: each[kept], rows[:-2]), starts, rows.counts]))
+
     def ready(self, dtype: torch.dtype = torch.float64, device: torch.device | None = None) -> "Subjects":
         """These subjects as `Integrand` takes them."""
         padded = self._replace(series=self.series.padded()) if isinstance(self.series, Rows) else self

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 
 import torch
 
 from jvtorch.errors import InputError
+
+SUBJECTS_PER_THREAD, MOST_THREADS = 4000, 8
+_callers_threads: ContextVar[int] = ContextVar("threads")
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -27,11 +31,9 @@ def choose_device(name: str | torch.device) -> torch.device:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Run on one thread, making tensors on the CPU, outside inference mode.
-
-    A chunk's arrays are too small for torch's threads to pay, and one thread sums in one order everywhere.
-    """
+    """Run on one thread until `use_threads`, making tensors on the CPU, outside inference mode."""
     threads = torch.get_num_threads()
+    token = _callers_threads.set(_callers_threads.get(threads))
     torch.set_num_threads(1)
     # Once glibc has freed a block this large, it stops handing each chunk's arrays back to the system,
     # where faulting them in again takes up to two thirds of a gradient's time.
@@ -44,3 +46,11 @@ def isolated() -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(threads)
+        _callers_threads.reset(token)
+
+
+def use_threads(subjects: int) -> int:
+    """Inside `isolated`, take as many of the caller's threads as a cohort's size pays for. Returns their number."""
+    threads = min(_callers_threads.get(torch.get_num_threads()), MOST_THREADS, max(1, subjects // SUBJECTS_PER_THREAD))
+    torch.set_num_threads(threads)
+    return threads

@@ -36,6 +36,15 @@ TAIL_POLYNOMIAL = (0.1201115329, 0.1133475633, 0.1457512798, -0.0198222857, 0.21
 FARTHEST = {torch.float32: 11.0, torch.float64: 36.0}
 
 
+def _mixture(like: Tensor) -> Tensor:
+    """The weights and the slopes, (2, terms, 1, ...)."""
+    if like.device.type == "cpu":
+        table = like.new_tensor(MIXTURES[like.dtype])
+    else:  # a copy from the host would wait for the device
+        table = torch.stack([like.new_full((), number) for row in MIXTURES[like.dtype] for number in row])
+    return table.view(-1, 2).T.reshape(2, -1, *[1] * like.dim())
+
+
 def _normal_tail(distance: Tensor, bell: Tensor) -> Tensor:
     """Phi(-distance) for distance >= 0, given bell = exp(-distance^2 / 2)."""
     if distance.dtype == torch.float64:
@@ -61,7 +70,7 @@ def _value_and_slopes(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, T
     tilt = mean + 0.5 * variance
     reflect = tilt < 0
     centre = torch.where(reflect, -mean - variance, mean)
-    weight, slope = mean.new_tensor(MIXTURES[mean.dtype]).T.reshape(2, -1, *[1] * mean.dim())
+    weight, slope = _mixture(centre)
     scale = 1 / (variance + slope**-2).sqrt()
     distance = (centre.abs() * scale).clamp(max=FARTHEST[mean.dtype])
     bell = (-0.5 * distance.square()).exp()
@@ -106,7 +115,7 @@ def draw_given_success(mean: Tensor, variance: Tensor, uniforms: Tensor) -> Tens
     """
     reflect = mean + 0.5 * variance < 0
     centre = torch.where(reflect, -mean - variance, mean)
-    weight, slope = mean.new_tensor(MIXTURES[mean.dtype]).T.reshape(2, -1, *[1] * centre.dim())
+    weight, slope = _mixture(centre)
     spread = (variance + slope**-2).sqrt()
     success = 0.5 * torch.erfc(-(centre / spread).clamp(min=-FARTHEST[mean.dtype]) * math.sqrt(0.5))
     cumulative = (weight * success).cumsum(0)

@@ -124,7 +124,7 @@ class Survival(Family):
     def report(self, ancillary: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
         """The baseline's parameters."""
         shapes = self.shape * ancillary.exp()
-        own = torch.cat([intercept + shapes @ self._at_unit_time.to(shapes.device), shapes], 1)
+        own = torch.cat([intercept + shapes @ self._at_unit_time.to(shapes.device, non_blocking=True), shapes], 1)
         return own, torch.nn.functional.pad(ancillary, (1, 0))
 
     def restore(self, own: Tensor) -> tuple[Tensor, Tensor]:
