@@ -22,7 +22,7 @@ from jvtorch.density.parameters import Parametrisation
 from jvtorch.density.posterior import Posterior
 from jvtorch.inference.devices import choose_device, isolated, use_threads
 from jvtorch.inference.maximum import MaximumState, run_maximum
-from jvtorch.inference.mode import find_mode, find_modes
+from jvtorch.inference.mode import find_mode, find_modes, head_start
 from jvtorch.inference.sampler import SamplerState, run_sampler, start_sampler
 from jvtorch.inference.svi import STAGE_STEPS, VariationalState, draw_approximation, run_svi, start_svi
 from jvtorch.options import Options
@@ -31,7 +31,7 @@ from jvtorch.result import DataUsed, Result, RunRecord
 from jvtorch.resuming import Keeper
 from jvtorch.wald import describe_maximum
 
-DEFAULT_CHAINS = {"cpu": 8, "cuda": 16}
+LEAST_CHAINS, MOST_CHAINS = 8, 64
 SVI_DRAWS, ML_DRAWS = 3000, 4096
 # Subjects. Fixed by the problem's size, never by what is cached, so that one seed gives one result.
 COMPILE_FROM = {"hmc": 750, "svi": 2000, "ml": 20_000}
@@ -120,13 +120,11 @@ def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpo
 def _start(posterior: Posterior, position: Tensor, options: Options, generator: torch.Generator) -> tuple[int, State]:
     """The number of modes, and the method's first state."""
     if options.method == "ml":
-        return 1, MaximumState(find_mode(posterior, position).approximation)
+        return 1, MaximumState(find_mode(posterior, head_start(posterior, position)).approximation)
     modes = find_modes(posterior, position)
     if options.method == "svi":
         return len(modes), start_svi(posterior, modes[0].approximation, generator)
-    return len(modes), start_sampler(
-        posterior, modes, options.chains or DEFAULT_CHAINS[posterior.device.type], generator
-    )
+    return len(modes), start_sampler(posterior, modes, options.chains or _default_chains(posterior), generator)
 
 
 def _finish(
@@ -153,6 +151,14 @@ def _finish(
     )
     position, statistics = state.kept()
     return position, {name: each.cpu() for name, each in statistics.items()}, {"warmup": state.warmup_iterations}
+
+
+def _default_chains(posterior: Posterior) -> int:
+    """On a GPU, as many as a quarter of one call can hold, since a small cohort leaves most of the card idle."""
+    if posterior.device.type == "cpu":
+        return LEAST_CHAINS
+    fitting = posterior.likelihood.call_nodes // (4 * posterior.rule.nodes * posterior.size)
+    return min(MOST_CHAINS, max(LEAST_CHAINS, fitting // LEAST_CHAINS * LEAST_CHAINS))
 
 
 def _restore(saved: Checkpoint, posterior: Posterior, generator: torch.Generator) -> None:

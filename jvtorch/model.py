@@ -160,7 +160,7 @@ class JointModel:
         seed
             One seed gives one result on one machine. If None, one is drawn and printed.
         chains
-            For HMC: 8 on a CPU and 16 on a GPU by default.
+            For HMC. By default 8, or on a GPU up to 64 where the cohort is small for the card.
         draws
             Draws kept per chain. If None, HMC runs until it has converged, up to `max_draws` (5,000).
         checkpoint

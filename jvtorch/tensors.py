@@ -22,9 +22,9 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Tree) -> Tree:
 
 def list_tensors(tree: object) -> list[Tensor]:
     """The tensors of `tree`, in the order that `map_tensors` visits them."""
-    found: list[Tensor] = []
-    map_tensors(found.append, tree)
-    return found
+    if isinstance(tree, tuple):
+        return [tensor for item in tree for tensor in ([item] if type(item) is Tensor else list_tensors(item))]
+    return [tree] if isinstance(tree, Tensor) else []
 
 
 def to_device(tree: Tree, device: torch.device) -> Tree:

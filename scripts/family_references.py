@@ -1,6 +1,6 @@
 """Write tests/references: for each family and structure, a small cohort and its posterior by NumPyro's NUTS.
 
-NumPyro is optional: see scripts/benchmark.py for its environment.
+NumPyro is optional: see `scripts/benchmark --help` for its environment.
 """
 
 import argparse

@@ -15,6 +15,12 @@ from jvtorch.inference.devices import use_threads
 CHUNK_ENTRIES = 130_000  # draws times nodes times subjects
 PLACEMENT_STEPS = 4
 EFFECT_NODES = 21
+MANY_SUBJECTS = 5000
+
+
+def enough(draws: int, subjects: int) -> int:
+    """Down to a quarter of `draws` for a fit to many subjects, whose posterior is narrow and close to normal."""
+    return round(draws * min(1, max(0.25, MANY_SUBJECTS / subjects)))
 
 
 def integrands(

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-from scipy.special import logsumexp
+from scipy.special import log_softmax, logsumexp
 
-from jvtorch.analysis.chunks import PLACEMENT_STEPS, integrands
+from jvtorch.analysis.chunks import PLACEMENT_STEPS, enough, integrands
 from jvtorch.data.cohort import Cohort
 from jvtorch.density.quadrature import stretched_rule
 from jvtorch.errors import ConvergenceWarning, InputError
@@ -16,12 +16,13 @@ from jvtorch.result import Result
 
 # One subject matters less in a larger cohort, so its weights are flatter and fewer draws serve.
 LEAST_DRAWS, MOST_DRAWS, DRAWS_TIMES_SUBJECTS = 400, 2000, 500_000
+EVEN_WEIGHTS = 0.5  # log weights with a smaller range have no tail to smooth, and get no k-hat
 
 
 def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
     """Each subject's expected log predictive density with its own effects integrated out, and its k-hat."""
     size, nodes = len(cohort.counts), result.run.nodes
-    population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, LEAST_DRAWS, MOST_DRAWS)))
+    population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, enough(LEAST_DRAWS, size), MOST_DRAWS)))
     dtype = result.run.dtype
     rule, table = stretched_rule(nodes, PLACEMENT_STEPS, dtype), np.empty((size, 4))
     for chunk, integrand in integrands(result.reduce(cohort), population, nodes, dtype=dtype):
@@ -34,9 +35,9 @@ def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
             marker = (integrand.log_marker(integrand.node(deviation)) + log_weights).logsumexp(
                 1
             ) + integrand.log_constant()
-        smoothed, pareto_k = smooth_weights(-joint)
-        flat = np.ptp(joint, axis=1) < 1e-3  # a subject with no data has no tail to fit
-        smoothed[flat], pareto_k[flat] = -np.log(joint.shape[1]), 0
+        smoothed, pareto_k = log_softmax(-joint, 1), np.full(len(joint), np.nan)
+        if (uneven := np.ptp(joint, axis=1) > EVEN_WEIGHTS).any():
+            smoothed[uneven], pareto_k[uneven] = smooth_weights(-joint[uneven])
         elpd, in_sample = logsumexp(joint + smoothed, 1), logsumexp(joint, 1) - np.log(joint.shape[1])
         table[chunk] = np.column_stack(
             [elpd, elpd - logsumexp(marker.T.numpy() + smoothed, 1), in_sample - elpd, pareto_k]

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.analysis.chunks import EFFECT_NODES, PLACEMENT_STEPS, integrands
+from jvtorch.analysis.chunks import EFFECT_NODES, PLACEMENT_STEPS, enough, integrands
 from jvtorch.analysis.least_squares import SubjectRegression
 from jvtorch.analysis.outcome_checks import OutcomeChecks
 from jvtorch.analysis.simulator import Simulator, seeded
@@ -42,7 +42,7 @@ Rows = dict[str, float]
 
 def posterior_checks(result: Result, cohort: Cohort, seed: int) -> Checks:
     """All the checks of a fit."""
-    blueprint, population = result.blueprint, result.population(REPLICATES)
+    blueprint, population = result.blueprint, result.population(enough(REPLICATES, result.data.subjects))
     p_values, pairs = torch.zeros_like(cohort.outcome), []
     with seeded(seed) as random:
         simulator = Simulator(blueprint.without_outcome(), cohort, random)
@@ -64,14 +64,15 @@ def posterior_checks(result: Result, cohort: Cohort, seed: int) -> Checks:
 def prior_checks(blueprint: Blueprint, cohort: Cohort, seed: int) -> Checks:
     """The data beside cohorts drawn from the prior."""
     statistics, overlay = _Statistics(blueprint, cohort, blueprint.maps.mean_origin), _Overlay(blueprint, cohort)
+    count = enough(REPLICATES, len(cohort.counts))
     name = "share with the event" if len(blueprint.encoding.outcome_levels) == 2 else "mean outcome"
     observed, pairs = statistics.scale(cohort.marker) | {name: float(cohort.outcome.nanmean())}, []
     with seeded(seed) as random:
         simulator, population = (
             Simulator(blueprint, cohort, random, exact=False),
-            blueprint.draw_prior(REPLICATES, random),
+            blueprint.draw_prior(count, random),
         )
-        for index in range(REPLICATES):
+        for index in range(count):
             data, _ = simulator.draw(population.select(slice(index, index + 1)))
             pairs.append((observed, statistics.scale(overlay.add(data.marker)) | {name: float(data.outcome.nanmean())}))
     return Checks(_table(pairs), None, overlay.table())

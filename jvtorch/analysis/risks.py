@@ -5,7 +5,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.analysis.chunks import PLACEMENT_STEPS, integrands
+from jvtorch.analysis.chunks import PLACEMENT_STEPS, enough, integrands
 from jvtorch.analysis.subject_effects import mean_and_interval
 from jvtorch.blueprint import Reduced
 from jvtorch.data.cohort import Cohort
@@ -79,7 +79,7 @@ def risks(
         ]
     rule, table = stretched_rule(nodes, PLACEMENT_STEPS, torch.float64), np.empty((len(exposure), len(names)))
     reduced = reduced._replace(subjects=reduced.subjects.select(rows))
-    for chunk, integrand in integrands(reduced, result.population(RISK_DRAWS), nodes):
+    for chunk, integrand in integrands(reduced, result.population(enough(RISK_DRAWS, result.data.subjects)), nodes):
         quantities = _Forecaster(family, integrand, rule).quantities(exposure[chunk].nan_to_num(1))
         table[chunk] = np.hstack([mean_and_interval(draws) for draws in quantities])
     table[(cohort.covariates[rows].isnan().any(1) | exposure.isnan().any(1)).numpy()] = np.nan

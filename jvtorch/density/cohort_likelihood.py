@@ -123,11 +123,11 @@ class CohortLikelihood:
         return self._kernel
 
     @torch.no_grad()
-    def on_wide_grid(self, coefficients: Coefficients, points: int, fineness: int) -> Sequence[Tensor]:
-        """The log likelihood (chains,) alone, in float64 on `wide_grid`."""
+    def on_wide_grid(self, coefficients: Coefficients, points: int, fineness: int, batches: int) -> Sequence[Tensor]:
+        """The log likelihood (chains,) alone, of the first so many minibatches, in float64 on `wide_grid`."""
         form, total = to_device(self.structure.form(fineness), self.device), torch.zeros_like(coefficients.log_variance)
         work = len(total) * (_points(form, points) + int(self.subjects.visits.mean()))
-        for batch in range(self.batches):
+        for batch in range(batches):
             for chunk, _ in self._split(batch, max(1, 2 * self.call_nodes // work), torch.float64):
                 total += Integrand(form, coefficients, chunk).log_likelihood(partial(wide_grid, points=points)).sum(1)
         return [total]

@@ -27,6 +27,7 @@ FINENESS = (11, 15, 21, 31, 47, 95)  # of the rules in g and in b, which have a 
 MOST_POINTS = 1000  # for each node in u: a finer rule would never finish
 TOLERANCE = 0.05  # for the SD, across draws, of the quadrature's error in the log likelihood
 COMPILE_UP_TO_TERMS = 5
+GRID_SUBJECTS = 12_000
 
 
 class Posterior:
@@ -165,7 +166,18 @@ class Posterior:
         return self._on_wide_grid(population, 4 * self.rule.nodes, 3 * self.fineness)
 
     def _on_wide_grid(self, population: Population, points: int, fineness: int) -> Tensor:
-        return self.likelihood.on_wide_grid(self.structure.coefficients(population), points, fineness)[0]
+        """Of a large cohort, some minibatches are enough to show what the grid adds to the fast rule with as many
+        points. That rule, on everyone, shows each subject whose own nodes are too few or misplaced."""
+        likelihood, coefficients = self.likelihood, self.structure.coefficients(population)
+        sampled = math.ceil(self.batches * GRID_SUBJECTS / self.size)
+        if 2 * sampled > self.batches or not self.compiled:
+            return likelihood.on_wide_grid(coefficients, points, fineness, self.batches)[0]
+        steps = self.ladder[self.rung][1]
+        likelihood.use(Quadrature(self.rule.double, points, fineness), steps, True)
+        fast = torch.stack([likelihood.with_gradients(coefficients, batch)[0] for batch in range(self.batches)])
+        self.use_rung(self.rung)
+        added = likelihood.on_wide_grid(coefficients, points, fineness, sampled)[0] - fast[:sampled].sum(0)
+        return fast.sum(0) + added * self.batches / sampled
 
 
 class _Precomputed(torch.autograd.Function):

@@ -79,9 +79,9 @@ class _Leader(CohortLikelihood):
         _exchange(("with_gradients", (coefficients, batch)))
         return _total(super().with_gradients(coefficients, batch))
 
-    def on_wide_grid(self, coefficients: Coefficients, points: int, fineness: int) -> Sequence[Tensor]:
-        _exchange(("on_wide_grid", (coefficients, points, fineness)))
-        return _total(super().on_wide_grid(coefficients, points, fineness))
+    def on_wide_grid(self, coefficients: Coefficients, points: int, fineness: int, batches: int) -> Sequence[Tensor]:
+        _exchange(("on_wide_grid", (coefficients, points, fineness, batches)))
+        return _total(super().on_wide_grid(coefficients, points, fineness, batches))
 
 
 def _serve() -> None:

@@ -1,7 +1,9 @@
 """The posterior's modes, with a normal approximation at each."""
 
 import math
-from typing import NamedTuple
+from functools import partial
+from types import SimpleNamespace
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from jvtorch.inference.target import Gaussian, Target
 REFRESH_EVERY = 15  # iterations between fresh Hessians, since BFGS learns a changing curvature slowly
 LONGEST_STEP = 2.0
 INFLATION = 5.0
+HEAD_START_BATCHES = 4
 NEGLIGIBLE_LOG_MASS = 12.0
 
 
@@ -40,9 +43,18 @@ class Mode(NamedTuple):
         return self.log_density + float(torch.linalg.slogdet(self.approximation.scale)[1])
 
 
+def head_start(target: Target, start: Tensor) -> Tensor:
+    """For a large cohort, the mode of one minibatch, from which a few Newton steps on everyone are enough."""
+    if target.batches < HEAD_START_BATCHES:
+        return start
+    share = SimpleNamespace(dimension=target.dimension, size=target.size // target.batches)
+    share.value_and_gradient = partial(target.value_and_gradient, batch=0)
+    return find_mode(cast(Target, share), start).approximation.centre
+
+
 def find_modes(target: Target, start: Tensor) -> list[Mode]:
     """The modes that matter, the heaviest first, searching from `start` (dimension,) and again from far out."""
-    first = find_mode(target, start)
+    first = find_mode(target, head_start(target, start))
     far = target.inflate(first.approximation.centre[None], INFLATION)
     # A start that far down the slope lies on no plateau.
     if not first.log_density - float(target.value_and_gradient(far)[0]) < 100 + target.dimension:

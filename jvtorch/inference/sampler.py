@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jvtorch.inference.adaptation import adapt_step, adapt_transport
+from jvtorch.inference.adaptation import LARGEST_STEP, adapt_step, adapt_transport
 from jvtorch.inference.diagnostics import chain_diagnostics, shortfall
 from jvtorch.inference.hmc import Dynamics, Point, Transition
 from jvtorch.inference.mode import Mode
@@ -24,6 +24,8 @@ MAX_STEPS = 64
 RETRIES = 3
 CHECKED_DRAWS = 10
 FIRST_STEP = 0.7
+# A large cohort's posterior is often so near normal that one step gives an independent draw.
+NORMAL_FROM_SIZE, NORMAL_DIVERGENCE, NORMAL_WINDOW, NORMAL_TOTAL_DRAWS = 10_000, 0.3, 8, 1000
 
 
 @dataclass
@@ -36,6 +38,7 @@ class SamplerState:
     suspect_step: float = 0.25  # a step size below this has the quadrature checked
     length: float = math.pi / 2
     phase: str = "adapting"  # then "final", which tunes only the step size, then "sampling"
+    nearly_normal: bool = False  # whether the mode's own normal serves as the map, with no adapting
     window: int = 0
     warmup_iterations: int = 0
     gradients: int = 0  # per chain, retries aside
@@ -70,7 +73,11 @@ def start_sampler(target: Target, modes: list[Mode], chains: int, generator: tor
         farther = target.inflate(position[3::4], 1.4)
         position[3::4] = farther.where(target.value_and_gradient(farther)[0][:, None] > lowest, position[3::4])
     transport = Transport(modes[0].approximation)
-    return SamplerState(transport, Dynamics(target, transport).at_position(position))
+    point = Dynamics(target, transport).at_position(position)
+    divergence = float((point.gradient + point.standard).square().sum(1).mean())
+    if target.size >= NORMAL_FROM_SIZE and len(modes) == 1 and divergence < NORMAL_DIVERGENCE:
+        return SamplerState(transport, point, LARGEST_STEP, phase="final", nearly_normal=True)
+    return SamplerState(transport, point)
 
 
 def run_sampler(
@@ -87,7 +94,8 @@ def run_sampler(
     positions have converged or `max_draws` is reached. The chains do not depend on where they will stop.
     """
     chains = len(state.point.standard)
-    state.goal = draws or min(max_draws, max(state.goal, FIRST_DRAWS, math.ceil(LEAST_TOTAL_DRAWS / chains)))
+    each, total = (FIRST_DRAWS // 2, NORMAL_TOTAL_DRAWS) if state.nearly_normal else (FIRST_DRAWS, LEAST_TOTAL_DRAWS)
+    state.goal = draws or min(max_draws, max(state.goal, each, math.ceil(total / chains)))
     while True:
         while state.warming_up or len(state.records) < state.goal:
             (_warm_up if state.warming_up else _draw)(target, state, generator)
@@ -137,7 +145,8 @@ def _warm_up(target: Target, state: SamplerState, generator: torch.Generator) ->
         if target.refine(_some(recent), margin=max(0.1, 2 * state.suspect_step)):
             state.step_size, state.point = FIRST_STEP / 2, Dynamics(target, state.transport).at(state.point.standard)
         state.suspect_step /= 2
-    if len(state.records) < (FINAL_WINDOW if is_final else max(WINDOWS[state.window] // min(chains, 16), LEAST_WINDOW)):
+    final_window = NORMAL_WINDOW if state.nearly_normal else FINAL_WINDOW
+    if len(state.records) < (final_window if is_final else max(WINDOWS[state.window] // min(chains, 16), LEAST_WINDOW)):
         return
 
     position, gradient = torch.stack(state.records)[len(state.records) // 5 :].chunk(2, 2)

@@ -20,12 +20,13 @@ from jvtorch.tensors import map_tensors
 
 PARTICLES = 8
 WIDENING = 0.7
-LEAST_WEIGHED = 500
+LEAST_WEIGHED, FIRST_WEIGHED = 500, 100
 BEND_DAMPING = 2.0  # the bends' weights move this many times slower than the rest
 WEIGHING_BUDGET = 20_000_000  # subjects times draws
 STAGE_STEPS = 40
 MAX_STAGES = 40
 FIRST_RATE, LAST_RATE = 0.06, 0.02
+CLOSE_DIVERGENCE = 0.3
 TOLERANCE = 0.1  # the most that a stage may move any mean, in SDs, or any log SD
 
 
@@ -82,12 +83,13 @@ class VariationalState:
 
 def start_svi(target: Target, start: Gaussian, generator: torch.Generator) -> VariationalState:
     """Begin at the normal approximation, with the bends aimed where it fits worst."""
-    noise = normal_noise(generator, 4 * PARTICLES, target.dimension)
+    noise = normal_noise(generator, (4 if target.batches == 1 else 1) * PARTICLES, target.dimension)
     gradient = target.value_and_gradient(start.colour(noise))[1] @ start.scale
     bends = BEND_DAMPING * unbent_weights(noise, gradient)
-    return VariationalState(
-        start, torch.cat([noise.new_zeros(target.dimension * (target.dimension + 1)), bends.flatten()])
-    )
+    weights = torch.cat([noise.new_zeros(target.dimension * (target.dimension + 1)), bends.flatten()])
+    # Where the start is nearly right, long steps on minibatches would only add noise.
+    is_close = target.batches > 1 and (gradient + noise).square().sum(1).mean() < CLOSE_DIVERGENCE
+    return VariationalState(start, weights, LAST_RATE / 4 if is_close else FIRST_RATE)
 
 
 def run_svi(target: Target, state: VariationalState, generator: torch.Generator) -> Iterator[None]:
@@ -103,7 +105,7 @@ def run_svi(target: Target, state: VariationalState, generator: torch.Generator)
         if change < TOLERANCE and state.rate <= LAST_RATE:
             state.settled = not target.refine(after[:10])
         elif change < 3 * TOLERANCE:
-            state.rate = max(LAST_RATE / 2, state.rate / 3)
+            state.rate = min(state.rate, max(LAST_RATE / 2, state.rate / 3))
         yield
 
 
@@ -168,14 +170,19 @@ def draw_approximation(
 ) -> Approximation:
     """Draw from the guide and judge the result by Pareto k-hat (Yao et al. 2018).
 
-    A variational guide is too narrow where the posterior is skewed. So, unless the cohort is too large to
-    weigh every draw (and then the posterior is close to normal), importance sampling corrects it: a first
-    round refits the map, and a second gives the draws.
+    A variational guide is too narrow where the posterior is skewed, so importance sampling corrects it: a first
+    round refits the map, and a second gives the draws. A cohort too large to weigh every draw takes the map's own,
+    and its second round only judges; where the guide is clearly good, a few draws say so and nothing is refitted.
     """
-    transport = _transport(state.start, state.weights)
-    if draws * target.size > WEIGHING_BUDGET:
-        pareto_k = _weigh(target, transport, LEAST_WEIGHED, False, generator).pareto_k
-        return Approximation(transport.forward(normal_noise(generator, draws, target.dimension))[0], pareto_k)
+    transport, is_large = _transport(state.start, state.weights), draws * target.size > WEIGHING_BUDGET
+
+    def unweighed(judged: _Weighed) -> Approximation:
+        return Approximation(transport.forward(normal_noise(generator, draws, target.dimension))[0], judged.pareto_k)
+
+    if is_large:
+        glance = _weigh(target, transport, FIRST_WEIGHED, False, generator)
+        if glance.pareto_k < 0.6 and glance.weights.square().sum() < 1.5 / FIRST_WEIGHED:
+            return unweighed(glance)
     count = max(LEAST_WEIGHED, 30 * target.dimension)
     first = _weigh(target, transport, count, True, generator)
     if first.weights.square().sum() < 1 / (3 * target.dimension):
@@ -183,6 +190,8 @@ def draw_approximation(
         transport = adapt_transport(
             transport, first.position[chosen, None], first.gradient[chosen, None], True
         ).transport
+    if is_large:
+        return unweighed(_weigh(target, transport, LEAST_WEIGHED, False, generator))
     second = _weigh(target, transport, max(draws, LEAST_WEIGHED), True, generator)
     return Approximation(second.position[second.resample(draws, generator)], second.pareto_k)
 

@@ -61,4 +61,4 @@ if __name__ == "__main__":
     sampler = MCMC(NUTS(model, init_strategy=start(data)), progress_bar=False, **settings)
     sampler.run(jax.random.PRNGKey(1), data, extra_fields=("~z.b", "~z.u"))
     kept = np.asarray(sampler.get_samples(True)["kept"])
-    report(kept, time.process_time() - began)
+    report(kept, time.process_time() - began, on_gpu=jax.default_backend() == "gpu")

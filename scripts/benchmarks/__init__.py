@@ -1,0 +1,1 @@
+"""Speed and memory, with their targets. `scripts/benchmark` runs them."""

@@ -1,0 +1,156 @@
+"""The seconds and the extra peak memory of every public call, on fresh cohorts."""
+
+import secrets
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+import jvtorch as jv
+from benchmarks.common import QUIET, SHARED, Meter, paper_cohort, peak_megabytes, show, write_config
+from jvtorch.data.cohort import read_cohort
+
+MODEL = jv.examples.PAPER_MODEL
+GROWTH_TARGET = 12  # times the time, for ten times the subjects
+MEMORY_TARGET = 4096  # MB beyond the input frame
+CORES_TARGET = 1.7
+
+
+def _after_fit(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> dict[str, Callable[[jv.Fit], Any]]:
+    return {
+        "subject_effects": jv.Fit.subject_effects,
+        "check": jv.Fit.check,
+        "effects": jv.Fit.effects,
+        "predict": lambda fit: fit.predict(visits),
+        "loo": jv.Fit.loo,
+        "simulate": lambda fit: fit.simulate(visits),
+        "describe": lambda _: model.describe(visits),
+        "two_stage": lambda _: model.two_stage(visits),
+        "check_priors": lambda _: model.check_priors(visits),
+        "report": lambda fit: fit.report(scratch / "report.html"),
+        "save": lambda fit: fit.save(scratch / "fit.jvt"),
+        "load": lambda _: jv.load(scratch / "fit.jvt"),
+    }
+
+
+def time_calls(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> pd.DataFrame:
+    """Every call on one cohort, each on a fit with nothing cached."""
+    meter, folder = Meter(), scratch / secrets.token_hex(4)
+    folder.mkdir()
+    visits.to_csv(folder / "visits.csv", index=False)
+    meter("read", lambda: jv.read(folder / "visits.csv"))
+    meter("design", lambda: read_cohort(model.specification, visits, None))
+    for method in ("ml", "svi", "hmc"):
+        fit = meter(f"fit by {method}", partial(model.fit, visits, method=method, **QUIET))
+    for name, call in _after_fit(model, visits, folder).items():
+        meter(name, partial(call, jv.Fit(fit.result, fit.cohort)))
+    commands = {
+        "command: fit by svi": [*write_config(folder / "model.toml", model, folder / "visits.csv"), "--method", "svi"],
+        "command: --help": [sys.executable, "-m", "jvtorch", "--help"],
+        "import": [sys.executable, "-c", "from jvtorch import JointModel"],
+    }
+    for name, command in commands.items():
+        meter(name, partial(subprocess.run, command, capture_output=True))
+        meter.rows[name]["MB"] = np.nan
+    return meter.table()
+
+
+def _warm_up(scratch: Path) -> None:
+    """So that imports and compiling are not timed."""
+    visits = paper_cohort(np.full(200, 8), 0)
+    for method in ("ml", "svi"):
+        MODEL.fit(visits, method=method, compile=True, **QUIET).report(scratch / "report.html")
+
+
+def by_size(sizes: list[int], scratch: Path) -> None:
+    """Every call at each size, with 8 visits a subject."""
+    _warm_up(scratch)
+    seed = secrets.randbits(16)
+    tables = {size: time_calls(MODEL, paper_cohort(np.full(size, 8), seed), scratch) for size in sizes}
+    table = pd.concat(tables, axis=1)
+    seconds = table.xs("s", axis=1, level=1)
+    table["most growth"] = (10 * (seconds / sizes).pct_change(axis=1) + 10).max(axis=1)
+    show(
+        f"Each call by subjects, seed {seed}. Tenfold growth should cost at most {GROWTH_TARGET} times the time.", table
+    )
+
+
+def by_shape(scratch: Path) -> None:
+    """Short, long, very uneven and real series."""
+    _warm_up(scratch)
+    seed = secrets.randbits(16)
+    shapes = {
+        "2,000 x 3": np.full(2000, 3),
+        "2,000 x 200": np.full(2000, 200),
+        "2,000 x 5, one x 20,000": np.r_[[5] * 2000, 20_000],
+    }
+    tables = {name: time_calls(MODEL, paper_cohort(counts, seed), scratch) for name, counts in shapes.items()}
+    if (path := SHARED / "data/paquid.csv").exists():
+        model = jv.JointModel(
+            "ID", "IST ~ age", random="age", time="age", until="agedem", outcome="dem ~ level + b1 + sd"
+        )
+        tables["paquid"] = time_calls(model, jv.read(path), scratch)
+    show(f"Each call by the shape of the series, seed {seed}", pd.concat(tables, axis=1))
+
+
+def by_family(sizes: list[int], methods: list[str]) -> None:
+    """Each family and structure. Compiling is timed apart, where a size calls for it."""
+    seed, tables = secrets.randbits(16), {}
+    for size in sizes:
+        meter = Meter()
+        for case, (model, _) in jv.examples.CASES.items():
+            visits = jv.examples.cohort(case, size, seed)
+            for method in methods:
+                if meter(
+                    f"{case} by {method}", fit := partial(model.fit, visits, method=method, **QUIET)
+                ).result.run.compiled:
+                    meter.rows[f"{case} by {method}, first"] = meter.rows[f"{case} by {method}"]
+                    meter(f"{case} by {method}", fit)
+        tables[size] = meter.table()
+    show(f"Each family and structure by subjects, seed {seed}", pd.concat(tables, axis=1))
+
+
+def biobank(subjects: int, method: str) -> None:
+    """One large fit with its checks and subject effects, and the peak memory of all three."""
+    MODEL.fit(paper_cohort(np.full(200, 8), 0), method="svi", compile=True, **QUIET)
+    meter, visits = Meter(), paper_cohort(np.full(subjects, 8), secrets.randbits(16))
+    before, peaks = peak_megabytes(reset=True), []
+    fit = meter(f"fit by {method}", lambda: MODEL.fit(visits, method=method, **QUIET))
+    for call in (fit.check, fit.subject_effects):
+        peaks.append(peak_megabytes())
+        meter(call.__name__, call)
+    peak = max(*peaks, peak_megabytes()) - before
+    title = (
+        f"{subjects:,} subjects; converged: {fit.converged}; peak {peak:,.0f} MB, and the target is {MEMORY_TARGET:,}"
+    )
+    show(title, meter.table())
+
+
+def uneven() -> None:
+    """One very long series among many short ones, with rows reduced once and at each evaluation."""
+    meter = Meter()
+    for name, model in {"": MODEL, ", variance covariate": MODEL.replace(variance="t")}.items():
+        model.fit(paper_cohort(np.full(200, 8), 0), method="svi", compile=True, **QUIET)
+        for shape, counts in {"100,000 x 4": [4] * 100_000, "and one x 20,000": [4] * 100_000 + [20_000]}.items():
+            meter(shape + name, partial(model.fit, paper_cohort(np.array(counts), 1), method="svi", **QUIET))
+    show("SVI with one long series", meter.table())
+
+
+def cores(subjects: int) -> None:
+    """HMC on one thread and on two."""
+    MODEL.fit(paper_cohort(np.full(200, 8), 0), method="svi", compile=True, **QUIET)
+    meter, visits = Meter(), paper_cohort(np.full(subjects, 8), 1)
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        meter(f"{threads} threads", partial(MODEL.fit, visits, device="cpu", **QUIET))
+    gain = meter.rows["1 threads"]["s"] / meter.rows["2 threads"]["s"]
+    show(
+        f"HMC on {subjects:,} subjects: two threads give {gain:.2f} times one; the target is {CORES_TARGET}",
+        meter.table(),
+    )

@@ -1,0 +1,111 @@
+"""What large cohorts, threads, several processes and CUDA graphs do differently."""
+
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from benchmarks.common import write_config
+from helpers import assert_matches, posterior_of, quick
+
+import jvtorch as jv
+from jvtorch.cli import main
+from jvtorch.density import cohort_likelihood, posterior, replay
+from jvtorch.examples import CASES, PAPER_MODEL, cohort
+from jvtorch.inference import devices, mode, sampler
+
+
+def test_two_processes_agree_with_one_and_resume_with_another_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(jv.Fit, "report", lambda *arguments: None)
+    model, data = CASES["delayed_entry"].model.replace(variance="t"), tmp_path / "visits.csv"
+    cohort("delayed_entry", 301).to_csv(data, index=False)
+    command = [*write_config(tmp_path / "two.toml", model, data)[3:], "--method", "ml", "--device", "cpu"]
+
+    def torchrun(*more):
+        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+        return subprocess.run(
+            [sys.executable, *launcher, "-m", "jvtorch", *command, *more], capture_output=True, text=True
+        )
+
+    assert "jvtorch: stopped" in torchrun("--max-time", "0").stderr
+    assert main(command) == 0
+    resumed = pd.read_csv(tmp_path / "two/summary.csv", index_col=0)
+    (tmp_path / "two/checkpoint-ml.jvt").unlink()
+    command[command.index("ml")] = "hmc"
+    assert main([*command, "--max-time", "0"]) == 4
+    done = torchrun("--draws", "40")
+    assert done.stdout.count("Wrote summary.csv") == 1
+
+    alone = quick(model, jv.read(data), method="ml").summary()
+    np.testing.assert_allclose(resumed[["mean", "sd"]], alone[["mean", "sd"]], rtol=1e-4, atol=1e-5)
+    sampled = pd.read_csv(tmp_path / "two/summary.csv", index_col=0)
+    assert ((sampled["mean"] - alone["mean"]).abs() < alone["sd"]).all()
+
+
+@pytest.fixture(scope="module")
+def large():
+    return jv.examples.paper_simulation(12_000, seed=2)
+
+
+def test_a_nearly_normal_posterior_needs_no_adapting_and_is_the_same(large, paper_fit, monkeypatch):
+    monkeypatch.setattr(sampler, "NORMAL_DIVERGENCE", 1.0)
+    short = quick(PAPER_MODEL, large)
+    assert short.converged
+    assert short.result.run.warmup == sampler.NORMAL_WINDOW
+    monkeypatch.setattr(sampler, "NORMAL_FROM_SIZE", np.inf)
+    assert_matches(short.summary(), quick(PAPER_MODEL, large).summary())
+
+
+def test_threads_fit_the_work_and_are_given_back(large, paper_fit, monkeypatch):
+    torch.set_num_threads(2)
+    try:
+        with devices.isolated(), devices.isolated():
+            assert [devices.use_threads(size) for size in (1000, 12_000, 10**6)] == [1, 2, 2]
+        both = quick(PAPER_MODEL, large, method="svi")
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+    one = quick(PAPER_MODEL, large, method="svi").summary()
+    assert ((both.summary()["mean"] - one["mean"]).abs() < 0.02 * one["sd"]).all()
+
+
+def test_the_sampled_quadrature_check_and_the_head_start_equal_the_whole(large, paper_fit, monkeypatch):
+    monkeypatch.setitem(cohort_likelihood.BATCH_SUBJECTS, "cpu", 1000)
+    outlier = large.assign(y=large["y"] + 300 * (large.index == 5 * 11_999))  # in the last minibatch
+    _, target, start = posterior_of(PAPER_MODEL, outlier)
+    target.compile_from = 0
+    target.use_rung(0)
+    found = mode.find_modes(target, start)[0].approximation
+    assert found.whiten(mode.find_mode(target, start).approximation.centre[None]).norm() < 0.3
+    position = found.colour(torch.randn(4, len(start), generator=torch.Generator().manual_seed(0), dtype=torch.float64))
+    whole = target.exact_log_likelihood(position)
+    monkeypatch.setattr(posterior, "GRID_SUBJECTS", 2000)
+    assert (target.exact_log_likelihood(position) - whole).std() < 0.01
+
+
+def test_a_graph_is_kept_only_if_it_reproduces_the_function(monkeypatch):
+    def function(value):
+        return value + 1, 2 * value
+
+    for recorded, is_kept in ((function, True), (lambda value: (value, value), False)):
+        replayed = replay.Replayed(function)
+        monkeypatch.setattr(replayed, "_record", lambda slot, recorded=recorded: recorded)
+        with nullcontext() if is_kept else pytest.warns(RuntimeWarning, match="No CUDA graph"):
+            results = [replayed(torch.full((2,), float(step)))[0][0] for step in range(8)]
+        assert results == list(range(1, 9))
+        assert bool(replayed.graphs) == is_kept
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("case", CASES)
+def test_a_gpu_replays_the_cpus_density(case):
+    _, on_cpu, start = posterior_of(CASES[case].model, cohort(case, 200))
+    own = on_cpu.likelihood
+    on_gpu = posterior.Posterior(own.structure, on_cpu.prior, own.subjects, torch.device("cuda"))
+    for step in range(8):
+        position = start + 0.1 * (step + torch.arange(4 * len(start))).view(4, -1).sin()
+        found = [each.cpu() for each in on_gpu.value_and_gradient(position.cuda())]
+        torch.testing.assert_close(found, list(on_cpu.value_and_gradient(position)), rtol=1e-4, atol=1e-2)
