@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import by_ml, encode, new_subjects, quick
+from helpers import by_ml, encode, new_subjects, posterior_of, quick
 from scipy import optimize
 from statsmodels.duration.survfunc import SurvfuncRight
 
@@ -11,6 +11,7 @@ import jvtorch as jv
 from jvtorch.analysis.kaplan_meier import follow_up_ends, kaplan_meier
 from jvtorch.analysis.validation import _at_landmark
 from jvtorch.examples import CASES, cohort, design
+from jvtorch.inference.mode import find_modes
 
 MODEL, VALUES = CASES["delayed_entry"]
 
@@ -178,3 +179,13 @@ def test_cross_validation_sees_no_visit_after_the_landmark():
     assert set(held_out.index) == set(visits.loc[visits["end"] > 2, "id"])
     assert 0.55 < jv.accuracy(held_out).loc["AUC", "estimate"] < 0.8
     assert _at_landmark(*encode(model, visits), 2, 3)[0].tables.visits["t"].max() == 2
+
+
+def test_a_skewed_marker_is_not_explained_by_events_before_anyone_entered(shared):
+    model = jv.JointModel(
+        "ID", "MMSE ~ age", random="age", time="age", outcome="Surv(age_init, agedem, dem) ~ level + b1 + variance"
+    )
+    blueprint, posterior, start = posterior_of(model, jv.read(shared / "data/paquid.csv"))
+    for mode in find_modes(posterior, start):
+        values = blueprint.maps.report(blueprint.maps.constrain(mode.approximation.centre[None])[0])[0]
+        assert values[blueprint.names.index("baseline[shape1]")] > 10

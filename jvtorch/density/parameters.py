@@ -115,18 +115,21 @@ class Parametrisation(NamedTuple):
         mean, log_variance, log_sd, partial, residual, ancillary, free = position.split(list(self.sizes), 1)
         log_sd = log_sd if self.random_variance else pad(log_sd, (0, 1))
         scale_tril, log_jacobian = cholesky_factor(partial, log_sd, self.correlated)
-        outcome, log_stretch = self._stretch(free)
+        outcome, log_stretch = self._stretch(free, ancillary)
         if self.recentring is not None:
             outcome = outcome - self.recentring(mean, outcome)
         return Population(mean, log_variance, scale_tril, residual, ancillary, outcome), log_jacobian + log_stretch
 
-    def _stretch(self, free: Tensor) -> tuple[Tensor, Tensor | float]:
+    def _stretch(self, free: Tensor, ancillary: Tensor) -> tuple[Tensor, Tensor | float]:
         """Put the common scale of the outcome's coefficients on a log axis.
 
         Uncertainty about a subject's effects blurs g, so the data fix only coefficients / sqrt(1 + r^2),
         with r^2 = coefficients' outcome_blur coefficients. Sampling asinh(r) in place of r straightens the
-        ridge along which all coefficients grow together.
+        ridge along which all coefficients grow together. For survival that scale is the baseline's shape.
         """
+        if self.family.scales_with_ancillary:
+            log_scale = ancillary.mean(1)
+            return free * log_scale[:, None].exp(), free.shape[1] * log_scale
         if not self.family.precision:
             return free, 0.0
         radius = (((free @ self.outcome_blur) * free).sum(1, keepdim=True) + 1e-12).sqrt()

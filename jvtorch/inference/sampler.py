@@ -139,10 +139,10 @@ def _warm_up(target: Target, state: SamplerState, generator: torch.Generator) ->
     state.records.append(torch.cat([state.point.position, state.point.target_gradient], 1))
     state.warmup_iterations += 1
     chains = len(state.point.standard)
-    if state.step_size < state.suspect_step:
+    if state.step_size < state.suspect_step and len(state.records) > CHECKED_DRAWS:  # past the first rejections
         # An inexact rule's gradient is not quite that of its value, and no step is short enough to make up for it.
-        recent = torch.stack(state.records[-CHECKED_DRAWS:])[..., : target.dimension]
-        if target.refine(_some(recent), margin=max(0.1, 2 * state.suspect_step)):
+        recent = torch.stack(state.records[-2:])[..., : target.dimension]
+        if target.refine(_some(recent), margin=max(0.25, 2 * state.suspect_step)):
             state.step_size, state.point = FIRST_STEP / 2, Dynamics(target, state.transport).at(state.point.standard)
         state.suspect_step /= 2
     final_window = NORMAL_WINDOW if state.nearly_normal else FINAL_WINDOW

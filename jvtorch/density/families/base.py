@@ -90,6 +90,7 @@ class Family:
     effect_scale: ClassVar[str]  # what a contrast in g is; one that ends in "ratio" is exponentiated
     precision: ClassVar[float] = 0.0  # of a threshold model's hidden noise, against which g is measured
     hides_intercept: ClassVar[bool] = False  # whether its first own parameter stands in for g's intercept
+    scales_with_ancillary: ClassVar[bool] = False  # whether g can grow along with exp of the ancillary numbers
     default_priors: ClassVar[dict[str, str]] = {}  # by group of its own parameters
 
     @classmethod

@@ -10,6 +10,7 @@ from torch import Tensor
 from jvtorch.density.families.base import LEAST_VARIANCE, Family, Likelihood, Points
 
 LARGEST_LOG = 30.0  # a rate this far above the count has no weight, and must not overflow
+BLEND_VARIANCE = 0.3
 LOG_DISPERSION_MEAN, LOG_DISPERSION_SD = -1.0, 1.5
 
 
@@ -37,7 +38,12 @@ class _Adaptive(Likelihood):
             mass = (self.log_density(linear) + weighed - peak).clamp(-2 * LARGEST_LOG, LARGEST_LOG).exp()
             total, (slope, *by_size) = mass.sum(0), self.slopes(linear)
             value = peak + (total * scale).log()
-            gradients = [(mass * each).sum(0) / total for each in (slope, slope * score, *by_size)]
+            terms = slope, slope * score, score, score.square() - 1, *by_size
+            by_mean, by_sd, first, second, *by_size = ((mass * each).sum(0) / total for each in terms)
+            # Where g is wide the likelihood is a cliff, and the normal's own slopes are the smoother to average.
+            blend = 1 / (variance + BLEND_VARIANCE)
+            pairs = (by_mean, first), (by_sd, second)
+            gradients = [*((BLEND_VARIANCE * own + sd * normal) * blend for own, normal in pairs), *by_size]
         for source, gradient in zip((mean + self.shift, sd, self.size), gradients, strict=False):
             assert source is not None
             value = value + gradient * (source - source.detach())

@@ -6,7 +6,7 @@ outer knots. With no knots it is the Weibull itself. The exposure is each subjec
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -19,7 +19,8 @@ from jvtorch.density.families.base import Family, Points
 from jvtorch.density.families.counts import PoissonKernel
 
 KNOT_QUANTILES = {0: (0.0, 1.0), 40: (0.0, 0.5, 1.0), 400: (0.0, 1 / 3, 2 / 3, 1.0)}  # by the least number of events
-SHARED_SD, OWN_SD = 1.0, 0.7  # of the log shapes
+SHARED_SD, OWN_SD = 1.0, 0.5  # of the log shapes
+EARLY_SHARE = 0.05
 INVERSION_POINTS = 2000
 
 
@@ -50,7 +51,7 @@ class Survival(Family):
 
     kind, equation, linear_name, effect_scale = "survival", "log hazard of {} - baseline", "log_hazard", "hazard ratio"
     likelihood = _Hazard
-    hides_intercept = True
+    hides_intercept = scales_with_ancillary = True
     default_priors: ClassVar[dict[str, str]] = {
         "baseline": f"log shapes normal about a plain Weibull's, with SD {SHARED_SD:g} shared and {OWN_SD:g} each"
     }
@@ -73,6 +74,10 @@ class Survival(Family):
         best = int(np.argmax(np.log(shapes) + shapes * (events - centre).mean() - exposures))
         quantiles = KNOT_QUANTILES[max(least for least in KNOT_QUANTILES if least <= len(events))]
         knots = np.unique(np.quantile(events, np.clip(quantiles, 0.025, 0.975)))
+        # Where nobody is seen early, a shape of its own there could kill off most people before entry, unseen, and
+        # so fit a skewed marker. The Weibull of the first events then runs back to zero instead.
+        if np.mean(log_entry < knots[0] - math.log(2)) < EARLY_SHARE:
+            knots = knots[1:]
         return cls(
             origin=math.log(len(events)) - float(exposures[best]),
             shape=float(shapes[best]),
@@ -81,10 +86,6 @@ class Survival(Family):
             delayed=bool((exposure[:, 0] > 0).any()),
             horizon=float(exposure.diff().median()),
         )
-
-    def as_weibull(self) -> Self:
-        """The same scales without the spline."""
-        return replace(self, knots=())
 
     @property
     def truncated(self) -> bool:
