@@ -110,15 +110,6 @@ class Result:
             flat = flat[torch.linspace(0, len(flat) - 1, count, dtype=torch.float64).long()]
         return self.blueprint.maps.restore(flat)
 
-    def estimate(self) -> Population:
-        """The maximum likelihood estimate in working units, a batch of one. Those on a boundary are a hair inside."""
-        assert self.maximum is not None
-        inside = self.draws[0].median(0).values
-        estimate = self.maximum.table[:, 0].where(
-            torch.tensor([name not in self.maximum.boundary for name in self.names]), inside
-        )
-        return self.blueprint.maps.restore(estimate[None])
-
     @property
     def criteria(self) -> dict[str, float]:
         """The maximised log likelihood, AIC and BIC. BIC counts every visit and every outcome, as lme4 does."""

@@ -29,6 +29,7 @@ class Maximum:
     """Maximum likelihood estimates in the user's units."""
 
     table: Tensor  # (parameters, 4): the estimate, its standard error and its interval
+    inside: Tensor  # (parameters,): the estimate, with any that lie on a boundary moved a hair inside
     log_likelihood: float
     boundary: list[str]
     undetermined: list[str]  # the likelihood is flat in these, or rises without end
@@ -85,6 +86,7 @@ def describe_maximum(target: Posterior, found: Gaussian, names: list[str], draws
             boundary += [name for name in names if name.startswith(f"{group}corr")]
     maximum = Maximum(
         table,
+        values(_inside(maps, position[None]))[0],
         float(target.exact_log_likelihood(found.centre[None])),
         boundary,
         [name for name, is_so in zip(names, undetermined, strict=True) if is_so],
@@ -108,6 +110,14 @@ def _draw(maps: Parametrisation, position: Tensor, root: Tensor, count: int) -> 
     outcome = [maps.constrain(position + size * steps)[0].outcome for size in (0, 1e-4, -1e-4)]
     # Near zero a spread is better known than its log, whose normal draws would reach absurd sizes.
     drawn = position + steps.where((_outward(maps, 0 * position) == 0) | (steps < 1), 1 + steps.abs().log())
-    _, _, log_sd, partial, residual, _, _ = drawn.split(list(maps.sizes), 1)
-    log_sd.clamp_(min=LEAST_LOG), partial.clamp_(-MOST_ATANH, MOST_ATANH), residual.clamp_(-2 * MOST_ATANH, MOST_ATANH)
-    return maps.constrain(drawn)[0]._replace(outcome=outcome[0] + (outcome[1] - outcome[2]) / 2e-4)
+    population = maps.constrain(_inside(maps, drawn))[0]
+    return population._replace(outcome=outcome[0] + (outcome[1] - outcome[2]) / 2e-4)
+
+
+def _inside(maps: Parametrisation, positions: Tensor) -> Tensor:
+    positions = positions.clone()
+    _, _, log_sd, partial, residual, _, _ = positions.split(list(maps.sizes), 1)
+    log_sd.clamp_(min=LEAST_LOG)
+    partial.clamp_(-MOST_ATANH, MOST_ATANH)
+    residual.clamp_(-2 * MOST_ATANH if maps.residuals.kind == "ar1" else -MOST_ATANH, MOST_ATANH)
+    return positions

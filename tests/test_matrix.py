@@ -79,5 +79,6 @@ def test_every_call_works(name, method, few_draws, tmp_path):
     for table in (fit.subject_effects(), fit.fitted(), fit.icc(), fit.within_covariance(), model.check_priors(visits)):
         assert_finite(table)
     assert_finite(fit.comparators().loc["joint"].iloc[:, :1])
+    assert_finite(fit.loo().iloc[:, :2])
     fit.report(tmp_path / "report.html", individuals=True)
     assert "Covariance within a subject" in (tmp_path / "report.html").read_text()

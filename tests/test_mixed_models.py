@@ -207,3 +207,11 @@ def test_the_command_fits_by_maximum_likelihood(tmp_path, capsys, monkeypatch):
     assert main(["fit", str(tmp_path / "model.toml"), "--out", str(tmp_path), "--method", "ml", "--quiet"]) == 0
     assert f"AIC {jv.load(tmp_path / 'fit.jvt').aic:,.3f}" in capsys.readouterr().out
     assert "cutpoint[mild|severe]" in (tmp_path / "summary.csv").read_text()
+
+
+def test_a_singular_joint_fit_can_be_reported(tmp_path):
+    visits = cohort("binary", 40, seed=2).query("t < 4")
+    fit = by_ml(CASES["binary"].model.replace(outcome=None), visits)
+    assert fit.summary()["boundary"].any()
+    fit.report(tmp_path / "report.html")
+    assert "On the boundary" in (tmp_path / "report.html").read_text()

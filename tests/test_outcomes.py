@@ -208,3 +208,12 @@ def real_fits(name, folder):
 )
 def test_real_fits_converge_with_defaults(name, shared):
     assert quick(*real_fits(name, shared / "data")).converged
+
+
+@pytest.mark.parametrize("case", ["poisson", "survival", "nominal"])
+def test_power_sensitivity_keeps_offsets_times_and_classes(case):
+    model, visits = CASES[case].model.replace(random="1"), cohort(case, 200)
+    visits["y"] += 5
+    table = model.power_sensitivity(visits, powers=[1], method="ml", progress=False)
+    expected = by_ml(model, visits).effects()
+    np.testing.assert_allclose(table.loc[1.0].loc[["z"], "ratio"], expected.loc[["z"], "ratio"], rtol=1e-3)

@@ -56,7 +56,8 @@ def _parts(result: Result, frame: pd.DataFrame) -> tuple[Tensor, Tensor]:
     if maps.residuals.grid:
         grid_slots(maps.residuals, time)
     if result.maximum is not None:
-        population = Population(*(torch.cat(pair) for pair in zip(result.estimate(), population, strict=True)))
+        estimate = maps.restore(result.maximum.inside[None])
+        population = Population(*(torch.cat(pair) for pair in zip(estimate, population, strict=True)))
     factor = maps.effect_basis @ population.scale_tril
     loadings = random @ factor[:, :-1]
     # The mean over subjects of a lognormal variance.

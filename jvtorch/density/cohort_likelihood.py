@@ -21,7 +21,7 @@ from jvtorch.tensors import map_tensors, to_device
 # On a CPU a call's arrays should stay in cache; a GPU wants them large.
 BATCH_SUBJECTS = {"cpu": 4096, "cuda": 65_536}
 CPU_CHUNK_SUBJECTS, CPU_CALL_NODES = 1024, 100_000
-GPU_BYTES_PER_NODE = 2000  # autograd's arrays in float64, with room to spare
+GPU_BYTES_PER_NODE = 4000  # autograd's arrays in float64, and a CUDA graph's copy of them
 
 
 class Quadrature(NamedTuple):
@@ -57,12 +57,15 @@ class CohortLikelihood:
     ) -> None:
         self.structure, self.subjects, self.batches = structure, subjects, batches
         self.device, self.announce, self.call_nodes = device, announce, call_nodes(device)
-        self.compiled = False
+        self.compiled = self._compiling_failed = False
         self._chunks: dict[torch.dtype, list[list[tuple[Subjects, int]]]] = {}
 
     def use(self, rule: Quadrature, steps: int, compiled: bool) -> None:
         """Take these rules, with so many Newton steps of placement."""
-        self._dtype, self.compiled = torch.float64 if rule.double else torch.float32, compiled
+        self._dtype, self.compiled = (
+            torch.float64 if rule.double else torch.float32,
+            compiled and not self._compiling_failed,
+        )
         rules = stretched_rule(rule.nodes, steps, self._dtype), self.structure.form(rule.fineness)
         self._rule, self._form = to_device(rules, self.device)
         self._kernel: Function | None = None
@@ -115,7 +118,7 @@ class CohortLikelihood:
                     coefficients, chunk, self._rule, self._form, lambda: self.announce(notice)
                 )
             except Exception as error:  # torch has no common type for a missing or failing compiler
-                self.compiled = False
+                self.compiled, self._compiling_failed = False, True
                 reason = str(error).strip().split("\n")[0]
                 warnings.warn(
                     f"The kernel could not be compiled, so the fit is slower: {reason}", RuntimeWarning, stacklevel=2

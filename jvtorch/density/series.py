@@ -143,11 +143,10 @@ class Rows(NamedTuple):
 
     def padded(self) -> PaddedRows:
         """All these subjects, padded to the longest."""
-        places, mask = pad(torch.arange(len(self.fixed)), self.starts, self.counts)
+        mask = pad(self.fixed[:, 0], self.starts, self.counts)[1]
 
         def gather(rows: Tensor) -> Tensor:
-            padded = rows.new_zeros(*mask.shape, *rows.shape[1:])
-            padded[mask] = rows[places[mask]]
+            padded = pad(rows, self.starts, self.counts)[0]
             return padded.permute(*reversed(range(padded.dim()))).contiguous()
 
         random, patterns = gather(self.random), None

@@ -22,6 +22,7 @@ from jvtorch.tensors import to_device
 
 CPU = torch.device("cpu")
 _workers = 0  # the other processes, while this one leads them
+_awaited = False  # whether they wait for its part of a sum, and so could hear no goodbye
 
 
 @contextmanager
@@ -47,8 +48,9 @@ def launched() -> Iterator[bool]:
             yield True
         finally:
             _workers = 0
-            with suppress(RuntimeError):  # a worker that has died needs no goodbye
-                _exchange(None)
+            with suppress(RuntimeError):  # from a worker that has died
+                if not _awaited:
+                    _exchange(None)
     finally:
         distributed.destroy_process_group()
 
@@ -76,12 +78,19 @@ class _Leader(CohortLikelihood):
         super().use(rule, steps, compiled)
 
     def with_gradients(self, coefficients: Coefficients, batch: int | None) -> Sequence[Tensor]:
-        _exchange(("with_gradients", (coefficients, batch)))
-        return _total(super().with_gradients(coefficients, batch))
+        return _ask(super().with_gradients, coefficients, batch)
 
     def on_wide_grid(self, coefficients: Coefficients, points: int, fineness: int, batches: int) -> Sequence[Tensor]:
-        _exchange(("on_wide_grid", (coefficients, points, fineness, batches)))
-        return _total(super().on_wide_grid(coefficients, points, fineness, batches))
+        return _ask(super().on_wide_grid, coefficients, points, fineness, batches)
+
+
+def _ask(method: Callable[..., Sequence[Tensor]], *arguments: Any) -> Sequence[Tensor]:
+    global _awaited
+    _awaited = True
+    _exchange((method.__name__, arguments))
+    results = _total(method(*arguments))
+    _awaited = False
+    return results
 
 
 def _serve() -> None:

@@ -51,6 +51,8 @@ def isolated() -> Iterator[None]:
 
 def use_threads(subjects: int) -> int:
     """Inside `isolated`, take as many of the caller's threads as a cohort's size pays for. Returns their number."""
-    threads = min(_callers_threads.get(torch.get_num_threads()), MOST_THREADS, max(1, subjects // SUBJECTS_PER_THREAD))
+    if (available := _callers_threads.get(None)) is None:
+        return 1
+    threads = min(available, MOST_THREADS, max(1, subjects // SUBJECTS_PER_THREAD))
     torch.set_num_threads(threads)
     return threads

@@ -23,7 +23,7 @@ RUNS = {
     "paper_simulation": (4, 1000, 2000),
     "hrs_like": (4, 1000, 1000),
     "survival": (4, 1000, 1000),
-    "paper_20000": (2, 200, 400),
+    "paper_20000": (2, 150, 250),
 }
 PEERS = ("numpyro", "nutpie", "stan", "jags")
 
@@ -68,11 +68,13 @@ def _first_use(case: str, path: Path, scratch: Path) -> dict[str, float]:
 def compare(case: str, peers: list[str], peer_python: Path, scratch: Path) -> None:
     """Print a row per sampler."""
     path, (chains, warmup, draws) = case_file(case, scratch), RUNS[case]
-    caches = {"JVTORCH_CACHE": str(scratch / "kernels"), "TORCHINDUCTOR_CACHE_DIR": str(scratch / f"{case}-inductor")}
+    caches = {
+        "JVTORCH_CACHE": str(scratch / f"{case}-kernels"),
+        "TORCHINDUCTOR_CACHE_DIR": str(scratch / f"{case}-inductor"),
+    }
     own = (sys.executable, "-m", "benchmarks", "--measure", case, path)
     rows = {"jvtorch, first command": _first_use(case, path, scratch)} if case == "paper_simulation" else {}
-    if case != "paper_20000":
-        rows["jvtorch, cold compile"] = run_json("jvtorch with empty caches", *own, 64, **caches)
+    rows["jvtorch, cold compile"] = run_json("jvtorch with empty caches", *own, 64, **caches)
     rows["jvtorch, until converged"] = run_json("jvtorch until converged", *own, 0, **caches)
     rows["jvtorch"] = run_json("jvtorch", *own, chains * draws, **caches)
     for peer in peers:
