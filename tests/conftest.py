@@ -35,7 +35,9 @@ def hurried(monkeypatch):
     monkeypatch.setattr(sampler, "shortfall", lambda diagnostics: 0)
     monkeypatch.setattr(svi, "MAX_STAGES", 1)
     monkeypatch.setattr(svi, "WEIGHING_BUDGET", 0)
-    monkeypatch.setattr(svi, "LEAST_WEIGHED", 50)
+    monkeypatch.setattr(svi, "LEAST_WEIGHED", 30)
+    monkeypatch.setattr(svi, "FIRST_WEIGHED", 30)
+    monkeypatch.setattr(svi, "WEIGHED_PER_DIMENSION", 1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", jv.ConvergenceWarning)
         yield

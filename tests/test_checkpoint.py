@@ -229,3 +229,10 @@ def test_every_format_version_opens(version, path, hurried):
     patient = pd.read_csv(folder / "patient.csv")
     for case, expected in pd.read_csv(folder / "expected_predictions.csv").to_numpy():
         assert jv.load(folder / f"{case}.jvt").predict(patient).iloc[0, 0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_ml_stopped_at_every_round_gives_the_same_fit(path):
+    model, visits = jv.examples.CASES["ar1"].model, jv.examples.cohort("ar1", 150)
+    fit, stops = stop_and_resume(model, visits, path, method="ml")
+    assert stops > 0
+    assert fit.draws.equals(quick(model, visits, method="ml").draws)

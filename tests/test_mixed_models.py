@@ -210,8 +210,7 @@ def test_the_command_fits_by_maximum_likelihood(tmp_path, capsys, monkeypatch):
 
 
 def test_a_singular_joint_fit_can_be_reported(tmp_path):
-    visits = cohort("binary", 40, seed=2).query("t < 4")
-    fit = by_ml(CASES["binary"].model.replace(outcome=None), visits)
+    fit = by_ml(jv.JointModel("id", "y ~ t", random="t"), no_spread("t"))
     assert fit.summary()["boundary"].any()
     fit.report(tmp_path / "report.html")
     assert "On the boundary" in (tmp_path / "report.html").read_text()

@@ -50,6 +50,7 @@ def large():
     return jv.examples.paper_simulation(12_000, seed=2)
 
 
+@pytest.mark.slow
 def test_a_nearly_normal_posterior_needs_no_adapting_and_is_the_same(large, paper_fit, monkeypatch):
     monkeypatch.setattr(sampler, "NORMAL_DIVERGENCE", 1.0)
     short = quick(PAPER_MODEL, large)

@@ -62,10 +62,8 @@ class CohortLikelihood:
 
     def use(self, rule: Quadrature, steps: int, compiled: bool) -> None:
         """Take these rules, with so many Newton steps of placement."""
-        self._dtype, self.compiled = (
-            torch.float64 if rule.double else torch.float32,
-            compiled and not self._compiling_failed,
-        )
+        self._dtype = torch.float64 if rule.double else torch.float32
+        self.compiled = compiled and not self._compiling_failed
         rules = stretched_rule(rule.nodes, steps, self._dtype), self.structure.form(rule.fineness)
         self._rule, self._form = to_device(rules, self.device)
         self._kernel: Function | None = None

@@ -116,6 +116,7 @@ class Posterior:
 
     def model(self, batch: int | None = None, report: bool = False) -> Tensor:
         """The collapsed Pyro model. A minibatch's likelihood is scaled up to the whole cohort's."""
+        assert self.prior is not None
         scale = 1 if batch is None else self.batches
         return collapsed_model(
             self.structure.parametrisation, self.prior, lambda each: scale * self.log_likelihood(each, batch), report

@@ -53,8 +53,8 @@ def _with_stated(population: Population, stated: Stated, random: np.random.Gener
     values = torch.cat([maps.residuals.report(population.residual)[0], maps.user_own(population)[0]], 1)
     for place, freedom, location, scale in zip(places, *(field.tolist() for field in stated[2:]), strict=True):
         signed = family.kind == "ordinal" or (family.hides_intercept and place == correlations)
-        bounds = (0, 1) if place < correlations else (-np.inf if signed else 0, np.inf)
-        values[:, place] = torch.from_numpy(_draw_t(freedom, location, scale, *bounds, len(values), random))
+        low, high = (0, 1) if place < correlations else (-np.inf if signed else 0, np.inf)
+        values[:, place] = torch.from_numpy(_draw_t(freedom, location, scale, low, high, len(values), random))
     residual, own = values.tensor_split([correlations], 1)
     ancillary, intercept = family.restore(own.sort().values if family.kind == "ordinal" else own)
     outcome = population.outcome.clone()

@@ -20,7 +20,7 @@ from jvtorch.tensors import map_tensors
 
 PARTICLES = 8
 WIDENING = 0.7
-LEAST_WEIGHED, FIRST_WEIGHED = 500, 100
+LEAST_WEIGHED, FIRST_WEIGHED, WEIGHED_PER_DIMENSION = 500, 100, 30
 BEND_DAMPING = 2.0  # the bends' weights move this many times slower than the rest
 WEIGHING_BUDGET = 20_000_000  # subjects times draws
 STAGE_STEPS = 40
@@ -183,7 +183,7 @@ def draw_approximation(
         glance = _weigh(target, transport, FIRST_WEIGHED, False, generator)
         if glance.pareto_k < 0.6 and glance.weights.square().sum() < 1.5 / FIRST_WEIGHED:
             return unweighed(glance)
-    count = max(LEAST_WEIGHED, 30 * target.dimension)
+    count = max(LEAST_WEIGHED, WEIGHED_PER_DIMENSION * target.dimension)
     first = _weigh(target, transport, count, True, generator)
     if first.weights.square().sum() < 1 / (3 * target.dimension):
         chosen = first.resample(count, generator)
