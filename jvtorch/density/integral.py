@@ -97,7 +97,9 @@ class Integrand:
     def likelihood_of(self, observed: Tensor) -> Likelihood:
         """The likelihood of any outcomes, as `Family.observe` gives them."""
         assert self.form.likelihood is not None
-        return self.form.likelihood(observed.to(self.dtype), self.coefficients.ancillary, self.form.inner)
+        likelihood = self.form.likelihood(observed.to(self.dtype), self.coefficients.ancillary, self.form.inner)
+        likelihood.precise = self.form.precise
+        return likelihood
 
     def node(self, deviation: Tensor) -> Node:
         """Factor M at u = mu + deviation."""

@@ -31,7 +31,7 @@ def run(subjects: int, peer_python: Path, scratch: Path, device: str = "cuda") -
     rows = {"hrs_like, bulk ESS per second": (rate, np.nan)}
     rows[f"that, times NumPyro's on the {'GPU' if peer.get('on_gpu') else 'CPU'}"] = ratio, TIMES_NUMPYRO_TARGET
     visits, model = paper_cohort(np.full(subjects, 8), 1), jv.examples.PAPER_MODEL
-    model.fit(visits.head(24_000), method="svi", device=device, **QUIET)
+    model.fit(visits.head(800_000), method="svi", device=device, **QUIET)
     for method, target in SECONDS_TARGETS.items():
         table = meter(method, partial(model.fit, visits, method=method, device=device, **QUIET)).summary()
         more = max(1, 1000 / table["ess_bulk"].min()) if method == "hmc" else 1

@@ -27,6 +27,7 @@ class Likelihood:
     """p(w | g) for some subjects. Tensors end in (chains, nodes, subjects), as in `Integrand`."""
 
     adaptive: ClassVar[bool] = False  # whether `log_expected` needs nodes in g
+    precise = False  # whether float32 nodes should take the finer of two approximations
 
     def __init__(self, observed: Tensor, ancillary: Tensor | None, inner: Points | None) -> None:
         """`observed` (rows, subjects) comes from `Family.observe`; `ancillary` is (chains, a), in float64."""
@@ -86,7 +87,7 @@ class Family:
     kind: ClassVar[str] = "none"  # of data: event, ordinal, nominal, number, count or survival
     likelihood: ClassVar[type[Likelihood]]
     equation: ClassVar[str]  # its left side, with {} for the outcome
-    linear_name: ClassVar[str]  # what g is
+    linear_name: ClassVar[str] = ""  # what g is
     effect_scale: ClassVar[str]  # what a contrast in g is; one that ends in "ratio" is exponentiated
     precision: ClassVar[float] = 0.0  # of a threshold model's hidden noise, against which g is measured
     hides_intercept: ClassVar[bool] = False  # whether its first own parameter stands in for g's intercept

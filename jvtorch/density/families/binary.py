@@ -16,7 +16,7 @@ class _Logistic(Likelihood):
         return torch.nn.functional.logsigmoid(self.observed[0] * linear)
 
     def log_expected(self, mean: Tensor, variance: Tensor) -> Tensor:
-        return log_expected_sigmoid(self.observed[0] * mean, variance)
+        return log_expected_sigmoid(self.observed[0] * mean, variance, self.precise)
 
     def draw_predictor(self, mean: Tensor, variance: Tensor, uniforms: Tensor) -> Tensor:
         return self.observed[0] * draw_given_success(self.observed[0] * mean, variance, uniforms)

@@ -36,12 +36,13 @@ TAIL_POLYNOMIAL = (0.1201115329, 0.1133475633, 0.1457512798, -0.0198222857, 0.21
 FARTHEST = {torch.float32: 11.0, torch.float64: 36.0}
 
 
-def _mixture(like: Tensor) -> Tensor:
+def _mixture(like: Tensor, precise: bool = False) -> Tensor:
     """The weights and the slopes, (2, terms, 1, ...)."""
+    rows = MIXTURES[torch.float64 if precise else like.dtype]
     if like.device.type == "cpu":
-        table = like.new_tensor(MIXTURES[like.dtype])
+        table = like.new_tensor(rows)
     else:  # a copy from the host would wait for the device
-        table = torch.stack([like.new_full((), number) for row in MIXTURES[like.dtype] for number in row])
+        table = torch.stack([like.new_full((), number) for row in rows for number in row])
     return table.view(-1, 2).T.reshape(2, -1, *[1] * like.dim())
 
 
@@ -65,12 +66,12 @@ def log_normal_cdf(score: Tensor) -> Tensor:
     return log_tail.where(score <= 0, (1 - log_tail.clamp(min=-60).exp()).log())
 
 
-def _value_and_slopes(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _value_and_slopes(mean: Tensor, variance: Tensor, precise: bool) -> tuple[Tensor, Tensor, Tensor]:
     # F(m, v) = exp(m + v / 2) F(-m - v, v) moves the far lower tail to where the mixture is accurate.
     tilt = mean + 0.5 * variance
     reflect = tilt < 0
     centre = torch.where(reflect, -mean - variance, mean)
-    weight, slope = _mixture(centre)
+    weight, slope = _mixture(centre, precise)
     scale = 1 / (variance + slope**-2).sqrt()
     distance = (centre.abs() * scale).clamp(max=FARTHEST[mean.dtype])
     bell = (-0.5 * distance.square()).exp()
@@ -91,21 +92,21 @@ class _LogExpectedSigmoid(torch.autograd.Function):
     """Closed-form derivatives reuse the value's exponentials, at a fraction of autograd's cost."""
 
     @staticmethod
-    def forward(context: Any, mean: Tensor, variance: Tensor) -> Tensor:
-        value, by_mean, by_variance = _value_and_slopes(mean, variance)
+    def forward(context: Any, mean: Tensor, variance: Tensor, precise: bool) -> Tensor:
+        value, by_mean, by_variance = _value_and_slopes(mean, variance, precise)
         context.save_for_backward(by_mean, by_variance)
         return value
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         by_mean, by_variance = context.saved_tensors
-        return upstream * by_mean, upstream * by_variance
+        return upstream * by_mean, upstream * by_variance, None
 
 
-def log_expected_sigmoid(mean: Tensor, variance: Tensor) -> Tensor:
-    """log E[sigmoid(g)] for g ~ Normal(mean, variance), elementwise."""
-    return _LogExpectedSigmoid.apply(*torch.broadcast_tensors(mean, variance))
+def log_expected_sigmoid(mean: Tensor, variance: Tensor, precise: bool = False) -> Tensor:
+    """log E[sigmoid(g)] for g ~ Normal(mean, variance), elementwise. `precise` takes float64's mixture."""
+    return _LogExpectedSigmoid.apply(*torch.broadcast_tensors(mean, variance), precise)
 
 
 def draw_given_success(mean: Tensor, variance: Tensor, uniforms: Tensor) -> Tensor:

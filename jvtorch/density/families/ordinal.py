@@ -40,7 +40,7 @@ class _Interval(Likelihood):
         return self._between(logsigmoid, linear)
 
     def log_expected(self, mean: Tensor, variance: Tensor) -> Tensor:
-        return self._between(lambda shifted: log_expected_sigmoid(shifted, variance), mean)
+        return self._between(lambda shifted: log_expected_sigmoid(shifted, variance, self.precise), mean)
 
 
 class Ordinal(Family):
