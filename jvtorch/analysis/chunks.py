@@ -37,8 +37,8 @@ def integrands(
     coefficients = structure.coefficients(population)
     rows = int(subjects.visits.mean()) if subjects.padding() else 0
     each = max(form.points * (nodes if form.random_variance else 1), count) + rows
-    entries = CHUNK_ENTRIES * use_threads(len(subjects.visits))
-    size = max(8 // form.points, 1, entries // (each * len(population.mean)))
+    use_threads(len(subjects.visits))
+    size = max(8 // form.points, 1, CHUNK_ENTRIES // (each * len(population.mean)))
     for start in range(0, len(subjects.visits), size):
         chunk = slice(start, start + size)
         yield chunk, Integrand(form, coefficients, subjects.select(chunk).ready(dtype))

@@ -92,7 +92,7 @@ def run_json(name: str, *command: object, **environment: str) -> Any:
     print(f"running {name}", file=sys.stderr, flush=True)
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=os.environ | environment)
     if done.returncode:
-        print(f"  skipped: {done.stderr.strip().splitlines()[-1]}", file=sys.stderr)
+        print(f"  skipped: {done.stderr.strip().splitlines()[-1:]}", file=sys.stderr)
         return None
     return json.loads(done.stdout.splitlines()[-1])
 
