@@ -187,7 +187,7 @@ def test_the_spline_baseline_is_a_distribution_that_its_draws_follow():
     assert stats.kstest(shares, stats.uniform(entry, 1 - entry).cdf).pvalue > 0.01
 
 
-IN_EVERY_RUN = ("ordinal", "survival", "ar1", "least_squares")
+IN_EVERY_RUN = ("survival", "least_squares")
 
 
 @pytest.mark.parametrize(

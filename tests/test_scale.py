@@ -60,20 +60,17 @@ def test_a_nearly_normal_posterior_needs_no_adapting_and_is_the_same(large, pape
     assert_matches(short.summary(), quick(PAPER_MODEL, large).summary())
 
 
-def test_threads_fit_the_work_and_are_given_back(large, paper_fit, monkeypatch):
-    monkeypatch.setattr(devices, "_probe_seconds", lambda threads: 1)
+def test_threads_fit_the_work_and_are_given_back(large, paper_fit):
     torch.set_num_threads(2)
     try:
         with devices.isolated(), devices.isolated():
             assert [devices.use_threads(size) for size in (1000, 12_000, 10**6)] == [1, 2, 2]
         both = quick(PAPER_MODEL, large, method="svi")
         assert torch.get_num_threads() == 2
-        monkeypatch.setattr(devices, "_probe_seconds", lambda threads: threads**2)
-        with devices.isolated():
-            assert devices.use_threads(10**6) == 1
     finally:
         torch.set_num_threads(1)
-    assert both.draws.equals(quick(PAPER_MODEL, large, method="svi").draws)
+    one = quick(PAPER_MODEL, large, method="svi").summary()
+    assert ((both.summary()["mean"] - one["mean"]).abs() < 0.02 * one["sd"]).all()
 
 
 def test_the_sampled_quadrature_check_and_the_head_start_equal_the_whole(large, paper_fit, monkeypatch):

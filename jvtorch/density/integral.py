@@ -28,6 +28,8 @@ from jvtorch.density.series import Marker, Rows, Subjects
 from jvtorch.density.structure import Coefficients, Form
 
 LOG_TWO_PI = math.log(2 * math.pi)
+# Rarer survivors lie beyond the nodes, and dividing by a chance that is too small would make false modes.
+LEAST_LOG_SELECTION = math.log(1e-4)
 
 
 class Node(NamedTuple):
@@ -227,7 +229,7 @@ class Integrand:
         if not self.form.truncated:
             return 0.0
         unseen = self.at_entry(with_marker=False)
-        return unseen.subjects.has_outcome * unseen.integrate(*place(unseen))
+        return unseen.subjects.has_outcome * unseen.integrate(*place(unseen)).clamp(min=LEAST_LOG_SELECTION)
 
     def log_likelihood(self, place: "Placement") -> Tensor:
         """Each subject's log likelihood (chains, subjects), given that it was there to be seen."""

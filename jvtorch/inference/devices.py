@@ -1,6 +1,5 @@
 """Choose a device, and keep a run apart from the caller's torch settings."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -55,16 +54,5 @@ def use_threads(subjects: int) -> int:
     if (available := _callers_threads.get(None)) is None:
         return 1
     threads = min(available, MOST_THREADS, max(1, subjects // SUBJECTS_PER_THREAD))
-    if threads > 1 and _probe_seconds(threads) > 2 * _probe_seconds(1):
-        threads = 1  # other work holds the cores, and threads that spin while they wait would be many times slower
     torch.set_num_threads(threads)
     return threads
-
-
-def _probe_seconds(threads: int) -> float:
-    torch.set_num_threads(threads)
-    values = torch.ones(300_000, dtype=torch.float64, device="cpu").sqrt_()
-    began = time.perf_counter()
-    for _ in range(60):
-        values.sqrt_()
-    return time.perf_counter() - began
