@@ -51,7 +51,7 @@ class Checkpoint:
     seed: int
     device: str  # the kind of device that `generator` belongs to
     generator: Tensor
-    threads: int
+    threads: int  # for the record: no number depends on them
     compile_from: float  # see `Posterior`
     rule: Quadrature
     quadrature_error: float

@@ -1,10 +1,10 @@
 """From frames to a result: the one path that every fit and refit takes."""
 
 import math
-import os
 import secrets
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,15 +20,17 @@ from jvtorch.data.cohort import Cohort, read_cohort
 from jvtorch.data.specification import Specification
 from jvtorch.density.parameters import Parametrisation
 from jvtorch.density.posterior import Posterior
-from jvtorch.inference.devices import choose_device, isolated, use_threads
+from jvtorch.inference.devices import choose_device, isolated
+from jvtorch.inference.importance import draw_approximation
 from jvtorch.inference.maximum import MaximumState, run_maximum
 from jvtorch.inference.mode import find_mode, find_modes, head_start
 from jvtorch.inference.sampler import SamplerState, run_sampler, start_sampler
-from jvtorch.inference.svi import STAGE_STEPS, VariationalState, draw_approximation, run_svi, start_svi
+from jvtorch.inference.svi import STAGE_STEPS, VariationalState, run_svi, start_svi
 from jvtorch.options import Options
 from jvtorch.pilot import prepare
 from jvtorch.result import DataUsed, Result, RunRecord
 from jvtorch.resuming import Keeper
+from jvtorch.threads import thread_count
 from jvtorch.wald import describe_maximum
 
 LEAST_CHAINS, MOST_CHAINS = 8, 64
@@ -44,10 +46,8 @@ def fit_frames(
     """Check and encode the data, then start or resume a run."""
     device, keeper = choose_device(options.device), Keeper(options)
     encoding, cohort = read_cohort(model, visits, subjects)
-    use_threads(len(cohort.counts))
     with keeper.locked():
         if saved := keeper.load(model, cohort.tables.fingerprint(), device):
-            torch.set_num_threads(min(saved.threads, os.cpu_count() or 1))  # they may decide how sums round
             cohort = saved.blueprint.encoding.cohort(cohort.tables)
             return _run(saved.blueprint, cohort, saved.blueprint.reduce(cohort), saved, keeper), cohort
         blueprint, reduced, start = prepare(encoding, cohort)
@@ -57,7 +57,6 @@ def fit_frames(
 @isolated()
 def fit_frozen(blueprint: Blueprint, cohort: Cohort, options: Options) -> Result:
     """Fit a cohort under the units, knots and priors of another."""
-    use_threads(len(cohort.counts))
     return _run(blueprint, cohort, blueprint.reduce(cohort), blueprint.neutral_position(), Keeper(options))
 
 
@@ -86,35 +85,10 @@ def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpo
         seed = secrets.randbits(32) if options.seed is None else options.seed
         modes, state = _start(posterior, origin.to(device), options, generator.manual_seed(seed))
 
-    def run() -> dict[str, Any]:
-        quadrature = {"rule": posterior.rule, "quadrature_error": posterior.quadrature_error}
-        return quadrature | {"method": options.method, "seed": seed, "modes": modes}
-
-    def snapshot() -> Checkpoint:
-        stream: dict[str, Any] = {
-            "device": device.type,
-            "generator": generator.get_state(),
-            "threads": torch.get_num_threads(),
-        }
-        return Checkpoint(
-            blueprint, data.fingerprint, compile_from=posterior.compile_from, state=state, **stream, **run()
-        )
-
-    def record(**details: Any) -> RunRecord:
-        return RunRecord(device=str(device), compiled=posterior.compiled, **run(), **details)
-
+    run = _Run(blueprint, data, posterior, generator, options, seed, modes, state)
     title, pause = f"{options.method.upper()} on {device}", 0.2 if sys.stderr.isatty() else 2
     with tqdm(desc=title, disable=not options.progress, unit=" steps", dynamic_ncols=True, mininterval=pause) as bar:
-        drive = partial(keeper.drive, snapshot=snapshot)
-        if isinstance(state, MaximumState):
-            drive(run_maximum(posterior, state), show=bar.update)
-            maximum, draws = describe_maximum(
-                posterior, state.approximation, blueprint.names, options.draws or ML_DRAWS
-            )
-            return Result(blueprint, draws[None], {}, data, record(warmup=state.rounds, settled=state.settled), maximum)
-        position, statistics, details = _finish(posterior, state, generator, options, drive, bar)
-    draws = torch.from_numpy(_report(posterior.structure.parametrisation, position))
-    return Result(blueprint, draws, statistics, data, record(**details))
+        return run.finish(partial(keeper.drive, snapshot=run.snapshot), bar)
 
 
 def _start(posterior: Posterior, position: Tensor, options: Options, generator: torch.Generator) -> tuple[int, State]:
@@ -127,30 +101,57 @@ def _start(posterior: Posterior, position: Tensor, options: Options, generator: 
     return len(modes), start_sampler(posterior, modes, options.chains or _default_chains(posterior), generator)
 
 
-def _finish(
-    posterior: Posterior,
-    state: SamplerState | VariationalState,
-    generator: torch.Generator,
-    options: Options,
-    drive: Callable[..., None],
-    bar: tqdm,
-) -> tuple[Tensor, dict[str, Tensor], dict[str, Any]]:
-    """Positions (chains, draws, dimension), HMC's statistics, and the method's fields of the `RunRecord`."""
-    if isinstance(state, VariationalState):
-        drive(run_svi(posterior, state, generator), show=partial(bar.update, STAGE_STEPS))
-        position, pareto_k = draw_approximation(posterior, state, options.draws or SVI_DRAWS, generator)
-        return (
-            position[None],
-            {},
-            {"warmup": state.stages * STAGE_STEPS, "settled": state.settled, "pareto_k": pareto_k},
+@dataclass(frozen=True)
+class _Run:
+    """A run that has started."""
+
+    blueprint: Blueprint
+    data: DataUsed
+    posterior: Posterior
+    generator: torch.Generator
+    options: Options
+    seed: int
+    modes: int
+    state: State
+
+    def _common(self) -> dict[str, Any]:
+        quadrature = {"rule": self.posterior.rule, "quadrature_error": self.posterior.quadrature_error}
+        return quadrature | {"method": self.options.method, "seed": self.seed, "modes": self.modes}
+
+    def snapshot(self) -> Checkpoint:
+        return Checkpoint(
+            self.blueprint,
+            self.data.fingerprint,
+            device=self.posterior.device.type,
+            generator=self.generator.get_state(),
+            threads=thread_count(),
+            compile_from=self.posterior.compile_from,
+            state=self.state,
+            **self._common(),
         )
-    report = partial(_report, posterior.structure.parametrisation)
-    drive(
-        run_sampler(posterior, state, generator, report, options.draws, options.max_draws),
-        show=_show_sampler(bar, state),
-    )
-    position, statistics = state.kept()
-    return position, {name: each.cpu() for name, each in statistics.items()}, {"warmup": state.warmup_iterations}
+
+    def _record(self, **details: Any) -> RunRecord:
+        return RunRecord(device=str(self.posterior.device), compiled=self.posterior.compiled, **self._common(), **details)
+
+    def finish(self, drive: Callable[..., None], bar: tqdm) -> Result:
+        blueprint, posterior, state, draws = self.blueprint, self.posterior, self.state, self.options.draws
+        if isinstance(state, MaximumState):
+            drive(run_maximum(posterior, state), show=bar.update)
+            maximum, values = describe_maximum(posterior, state.approximation, blueprint.names, draws or ML_DRAWS)
+            record = self._record(warmup=state.rounds, settled=state.settled)
+            return Result(blueprint, values[None], {}, self.data, record, maximum)
+        report = partial(_report, posterior.structure.parametrisation)
+        if isinstance(state, VariationalState):
+            drive(run_svi(posterior, state, self.generator), show=partial(bar.update, STAGE_STEPS))
+            position, pareto_k = draw_approximation(posterior, state.transport, draws or SVI_DRAWS, self.generator)
+            record = self._record(warmup=state.stages * STAGE_STEPS, settled=state.settled, pareto_k=pareto_k)
+            return Result(blueprint, torch.from_numpy(report(position[None])), {}, self.data, record)
+        steps = run_sampler(posterior, state, self.generator, report, draws, self.options.max_draws)
+        drive(steps, show=_show_sampler(bar, state))
+        position, statistics = state.kept()
+        statistics = {name: each.cpu() for name, each in statistics.items()}
+        record = self._record(warmup=state.warmup_iterations)
+        return Result(blueprint, torch.from_numpy(report(position)), statistics, self.data, record)
 
 
 def _default_chains(posterior: Posterior) -> int:

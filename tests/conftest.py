@@ -1,3 +1,4 @@
+import math
 import os
 import warnings
 from pathlib import Path
@@ -6,7 +7,7 @@ import pytest
 import torch
 
 import jvtorch as jv
-from jvtorch.inference import sampler, svi
+from jvtorch.inference import importance, sampler, svi
 
 ROOT = Path(__file__).resolve().parent.parent
 os.environ.setdefault("JVTORCH_CACHE", str(ROOT / ".pytest_cache" / "kernels"))
@@ -34,10 +35,12 @@ def hurried(monkeypatch):
     monkeypatch.setattr(sampler, "LEAST_TOTAL_DRAWS", 12)
     monkeypatch.setattr(sampler, "shortfall", lambda diagnostics: 0)
     monkeypatch.setattr(svi, "MAX_STAGES", 1)
-    monkeypatch.setattr(svi, "WEIGHING_BUDGET", 0)
-    monkeypatch.setattr(svi, "LEAST_WEIGHED", 30)
-    monkeypatch.setattr(svi, "FIRST_WEIGHED", 30)
-    monkeypatch.setattr(svi, "WEIGHED_PER_DIMENSION", 1)
+    monkeypatch.setattr(importance, "GLANCE_FROM", 0)
+    monkeypatch.setattr(importance, "GLANCE", 30)
+    monkeypatch.setattr(importance, "LEAST_ROUND", 30)
+    monkeypatch.setattr(importance, "ROUND_PER_DIMENSION", 1)
+    monkeypatch.setattr(importance, "DRAWS_PER_EFFECTIVE", math.inf)
+    monkeypatch.setattr(importance, "CLEAR_PARETO_K", math.inf)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", jv.ConvergenceWarning)
         yield

@@ -11,7 +11,8 @@ from jvtorch.inference.diagnostics import chain_diagnostics, smooth_weights
 from jvtorch.inference.hmc import Dynamics
 from jvtorch.inference.mode import Search, find_mode, find_modes
 from jvtorch.inference.sampler import run_sampler, start_sampler
-from jvtorch.inference.svi import draw_approximation, run_svi, start_svi
+from jvtorch.inference.importance import draw_approximation
+from jvtorch.inference.svi import run_svi, start_svi
 from jvtorch.inference.target import Gaussian, normal_noise
 from jvtorch.inference.transport import Transport, make_bends
 
@@ -127,7 +128,7 @@ def test_svi_recovers_a_skewed_target():
     state = start_svi(target, find_mode(target, torch.zeros(3, dtype=torch.float64)).approximation, random)
     for _ in run_svi(target, state, random):
         pass
-    draws, pareto_k = draw_approximation(target, state, 8000, random)
+    draws, pareto_k = draw_approximation(target, state.transport, 8000, random)
     assert state.settled
     assert pareto_k < 0.7
     np.testing.assert_allclose(draws.mean(0), BANANA_MEAN, atol=0.06)

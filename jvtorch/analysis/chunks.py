@@ -10,7 +10,6 @@ from jvtorch.density.effects import draw_deviations
 from jvtorch.density.integral import Integrand
 from jvtorch.density.parameters import Population
 from jvtorch.density.quadrature import stretched_rule
-from jvtorch.inference.devices import use_threads
 
 CHUNK_ENTRIES = 130_000  # draws times nodes times subjects
 PLACEMENT_STEPS = 4
@@ -37,7 +36,6 @@ def integrands(
     coefficients = structure.coefficients(population)
     rows = int(subjects.visits.mean()) if subjects.padding() else 0
     each = max(form.points * (nodes if form.random_variance else 1), count) + rows
-    use_threads(len(subjects.visits))
     size = max(8 // form.points, 1, CHUNK_ENTRIES // (each * len(population.mean)))
     for start in range(0, len(subjects.visits), size):
         chunk = slice(start, start + size)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -13,14 +13,16 @@ from torch import Tensor
 from jvtorch.density.compiled import Function
 from jvtorch.density.integral import Integrand
 from jvtorch.density.kernel import compiled_kernel, kernel
-from jvtorch.density.quadrature import stretched_rule, wide_grid
+from jvtorch.density.quadrature import Rule, stretched_rule, wide_grid
 from jvtorch.density.series import Subjects
 from jvtorch.density.structure import Coefficients, Form, Structure
 from jvtorch.tensors import map_tensors, to_device
+from jvtorch.threads import in_threads
 
 # On a CPU a call's arrays should stay in cache; a GPU wants them large.
 BATCH_SUBJECTS = {"cpu": 4096, "cuda": 65_536}
 CPU_CHUNK_SUBJECTS, CPU_CALL_NODES = 1024, 100_000
+GRID_FROM_BATCHES, GRID_SHARE = 3, 1 / 64  # from so many minibatches, the wide grid takes this share of them
 GPU_BYTES_PER_NODE = 4000  # autograd's arrays in float64, and a CUDA graph's copy of them
 
 
@@ -30,6 +32,13 @@ class Quadrature(NamedTuple):
     double: bool  # whether the nodes are in float64
     nodes: int  # in u
     fineness: int  # see `Structure`
+
+
+class Chunk(NamedTuple):
+    """The subjects of one call."""
+
+    subjects: Subjects
+    padding: int  # see `Subjects.padding`
 
 
 def call_nodes(device: torch.device) -> int:
@@ -58,63 +67,64 @@ class CohortLikelihood:
         self.structure, self.subjects, self.batches = structure, subjects, batches
         self.device, self.announce, self.call_nodes = device, announce, call_nodes(device)
         self.compiled = self._compiling_failed = False
-        self._chunks: dict[torch.dtype, list[list[tuple[Subjects, int]]]] = {}
+        self._map: Callable[..., Iterator[Any]] = in_threads if device.type == "cpu" else map
+        self._chunks: dict[torch.dtype, list[list[Chunk]]] = {}
 
     def use(self, rule: Quadrature, steps: int, compiled: bool) -> None:
         """Take these rules, with so many Newton steps of placement."""
-        self._dtype = torch.float64 if rule.double else torch.float32
+        self._dtype, self._steps = torch.float64 if rule.double else torch.float32, steps
         self.compiled = compiled and not self._compiling_failed
-        rules = stretched_rule(rule.nodes, steps, self._dtype), self.structure.form(rule.fineness)
-        self._rule, self._form = to_device(rules, self.device)
+        self._rules = self._make_rules(rule.nodes, rule.fineness)
         self._kernel: Function | None = None
         if self._dtype not in self._chunks:
             most = CPU_CHUNK_SUBJECTS if self.device.type == "cpu" else len(self.subjects.visits)
             self._chunks = {self._dtype: [list(self._split(batch, most, self._dtype)) for batch in range(self.batches)]}
 
-    def _split(self, batch: int, most: int, dtype: torch.dtype) -> Iterator[tuple[Subjects, int]]:
-        """A minibatch in chunks, with their padding. Where rows are kept, one long series must not pad the rest."""
+    def _make_rules(self, nodes: int, fineness: int) -> tuple[Rule, Form]:
+        return to_device((stretched_rule(nodes, self._steps, self._dtype), self.structure.form(fineness)), self.device)
+
+    def _split(self, batch: int, most: int, dtype: torch.dtype) -> Iterator[Chunk]:
+        """A minibatch in chunks. Where rows are kept, one long series must not pad the rest."""
         subjects = self.subjects.select(slice(batch, None, self.batches))
         length_class = (subjects.visits.clamp(min=16).log2() / 2).ceil() * (subjects.padding() > 0)
         for each in length_class.unique():
             members = (length_class == each).nonzero()[:, 0]
             for part in members.chunk(math.ceil(len(members) / most)):
                 chunk = subjects.select(part)
-                yield chunk.ready(dtype, self.device), chunk.padding()
+                yield Chunk(chunk.ready(dtype, self.device), chunk.padding())
 
     def with_gradients(self, coefficients: Coefficients, batch: int | None) -> Sequence[Tensor]:
         """What `kernel` gives, for one minibatch or for all."""
-        batches, totals = self._chunks[self._dtype], None
-        for chunk, padding in (each for chunks in batches for each in chunks) if batch is None else batches[batch]:
-            results = self._evaluate(coefficients, chunk, padding)
-            if totals is None:
-                totals = [each.clone() for each in results]
-            else:
-                torch._foreach_add_(totals, results)
-        assert totals is not None
+        return self._total(coefficients, range(self.batches) if batch is None else [batch], *self._rules)
+
+    def _total(self, coefficients: Coefficients, batches: Iterable[int], rule: Rule, form: Form) -> list[Tensor]:
+        chunks = [chunk for batch in batches for chunk in self._chunks[self._dtype][batch]]
+        run, chains = self._kernel or self._choose_kernel(coefficients, chunks[0].subjects), len(coefficients.covariance)
+        # The compiled kernel sums over its points in g without storing them.
+        points = (form._replace(inner=None) if self.compiled else form).evaluations(len(rule.points))
+
+        def evaluate(call: tuple[Subjects, slice]) -> Sequence[Tensor]:
+            return run(map_tensors(itemgetter(call[1]), coefficients), call[0], rule, form)
+
+        calls = [
+            (subjects, group)
+            for subjects, padding in chunks
+            for group in _even_groups(chains, self.call_nodes // ((points + padding) * len(subjects.visits)))
+        ]
+        totals: list[Tensor] = []
+        for (_, group), results in zip(calls, self._map(evaluate, calls), strict=True):
+            if len(calls) == 1:
+                return list(results)
+            totals = totals or [each.new_zeros(chains, *each.shape[1:]) for each in results]
+            torch._foreach_add_([each[group] for each in totals], results)
         return totals
 
-    def _evaluate(self, coefficients: Coefficients, chunk: Subjects, padding: int) -> list[Any]:
-        run, chains = self._kernel or self._choose_kernel(coefficients, chunk), len(coefficients.covariance)
-        # The compiled kernel sums over its points in g without storing them.
-        spread = self._form._replace(inner=None) if self.compiled else self._form
-        work = (_points(spread, len(self._rule.points)) + padding) * len(chunk.visits)
-        together = math.ceil(chains / math.ceil(chains / max(1, self.call_nodes // work)))
-        if together >= chains:
-            return list(run(coefficients, chunk, self._rule, self._form))
-        groups = [
-            run(map_tensors(itemgetter(slice(start, start + together)), coefficients), chunk, self._rule, self._form)
-            for start in range(0, chains, together)
-        ]
-        return [torch.cat(parts) for parts in zip(*groups, strict=True)]
-
-    def _choose_kernel(self, coefficients: Coefficients, chunk: Subjects) -> Function:
+    def _choose_kernel(self, coefficients: Coefficients, subjects: Subjects) -> Function:
         self._kernel = kernel
         if self.compiled:
             notice = "Compiling the kernel for this kind of model. This takes about a minute, once."
             try:
-                self._kernel = compiled_kernel(
-                    coefficients, chunk, self._rule, self._form, lambda: self.announce(notice)
-                )
+                self._kernel = compiled_kernel(coefficients, subjects, *self._rules, lambda: self.announce(notice))
             except Exception as error:  # torch has no common type for a missing or failing compiler
                 self.compiled, self._compiling_failed = False, True
                 reason = str(error).strip().split("\n")[0]
@@ -123,16 +133,31 @@ class CohortLikelihood:
                 )
         return self._kernel
 
-    @torch.no_grad()
-    def on_wide_grid(self, coefficients: Coefficients, points: int, fineness: int, batches: int) -> Sequence[Tensor]:
-        """The log likelihood (chains,) alone, of the first so many minibatches, in float64 on `wide_grid`."""
-        form, total = to_device(self.structure.form(fineness), self.device), torch.zeros_like(coefficients.log_variance)
-        work = len(total) * (_points(form, points) + int(self.subjects.visits.mean()))
+    def on_wide_grid(self, coefficients: Coefficients, points: int, fineness: int) -> Sequence[Tensor]:
+        """The log likelihood (chains,) alone, in float64 on `wide_grid`.
+
+        Of a large cohort, some minibatches are enough to show what the grid adds to the fast rule with as many
+        points. That rule, on everyone, shows each subject whose own nodes are too few or misplaced.
+        """
+        rule, form = self._make_rules(points, fineness)
+        sampled = math.ceil(self.batches * GRID_SHARE)
+        if self.batches < GRID_FROM_BATCHES or not self.compiled:
+            return [self._grid_total(coefficients, self.batches, points, form)]
+        first = self._total(coefficients, range(sampled), rule, form)[0]
+        rest = self._total(coefficients, range(sampled, self.batches), rule, form)[0]
+        return [first + rest + (self._grid_total(coefficients, sampled, points, form) - first) * self.batches / sampled]
+
+    def _grid_total(self, coefficients: Coefficients, batches: int, points: int, form: Form) -> Tensor:
+        def evaluate(chunk: Chunk) -> Tensor:
+            return Integrand(form, coefficients, chunk.subjects).log_likelihood(partial(wide_grid, points=points)).sum(1)
+
+        total = torch.zeros_like(coefficients.log_variance)
+        work = len(total) * (form.evaluations(points) + int(self.subjects.visits.mean()))
         for batch in range(batches):
-            for chunk, _ in self._split(batch, max(1, 2 * self.call_nodes // work), torch.float64):
-                total += Integrand(form, coefficients, chunk).log_likelihood(partial(wide_grid, points=points)).sum(1)
-        return [total]
+            total = sum(self._map(evaluate, self._split(batch, max(1, 2 * self.call_nodes // work), torch.float64)), total)
+        return total
 
 
-def _points(form: Form, nodes: int) -> int:
-    return form.points * (nodes if form.random_variance else 1)
+def _even_groups(count: int, most: int) -> list[slice]:
+    size = math.ceil(count / math.ceil(count / max(1, most)))
+    return [slice(start, start + size) for start in range(0, count, size)]

@@ -13,11 +13,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import torch
 from platformdirs import user_cache_path
 from torch import Tensor
 
+from jvtorch.density.packages import Package, load_package
 from jvtorch.tensors import list_tensors, map_tensors
 
 Function = Callable[..., Sequence[Tensor]]
@@ -25,8 +27,7 @@ Function = Callable[..., Sequence[Tensor]]
 EXAMPLE_SIZES = {"c": 8, "n": 1000, "k": 11, "p": 23, "r": 29, "m": 31, "z": 37, "s": 41, "i": 13, "j": 17}
 OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "fast",
-    "cpp.threads": 4,  # a guide to the code generator
-    "cpp.dynamic_threads": True,
+    "cpp.threads": 1,
     "cpp.enable_tiling_heuristics": False,
     "aot_inductor.precompile_headers": False,
 }
@@ -43,7 +44,7 @@ SOURCES = (
     "families/*",
 )
 
-_loaded: dict[Path, Any] = {}
+_loaded: dict[Path, Package] = {}
 
 
 def cache_directory() -> Path:
@@ -76,22 +77,13 @@ def compile_function(
 
     if path not in _loaded:
         try:
-            _loaded[path] = _load(path, tensors[0].device)
-        except RuntimeError:  # absent or damaged
+            _loaded[path] = load_package(path, tensors[0].device)
+        except (OSError, RuntimeError, BadZipFile):
             announce()
             _build(flat_function, examples, axes, path)
-            _loaded[path] = _load(path, tensors[0].device)
-    run = _loaded[path].run
+            _loaded[path] = load_package(path, tensors[0].device)
+    run = _loaded[path]
     return lambda *values: run([tensor.contiguous() for tensor in list_tensors(values)])
-
-
-def _load(path: Path, device: torch.device) -> Any:
-    if not path.exists():
-        raise RuntimeError(f"{path} is absent")
-    # The public loader wraps this one, and first spends seconds importing the compiler.
-    loader = torch._C._aoti.AOTIModelPackageLoader
-    # Its single-threaded mode uses no CUDA events, which a CUDA graph could not record.
-    return loader(str(path), "model", device.type == "cuda", 1, -1 if device.index is None else device.index)
 
 
 @cache

@@ -29,7 +29,6 @@ TOLERANCE = 0.05  # for the SD, across draws, of the quadrature's error in the l
 COMPILE_UP_TO_TERMS = 5
 # Over so many subjects the short logistic mixture's error of 1e-4 adds up, and no number of nodes would cure it.
 PRECISE_FROM_SUBJECTS = 60_000
-GRID_SUBJECTS = 12_000
 
 
 class Posterior:
@@ -53,8 +52,7 @@ class Posterior:
         self.structure, self.prior = to_device((structure, prior), device)
         self.dimension, self.size = sum(structure.parametrisation.sizes), len(subjects.visits)
         self.quadrature_error = math.nan
-        is_logistic = structure.parametrisation.family.linear_name == "log_odds"
-        structure = structure._replace(precise=is_logistic and self.size >= PRECISE_FROM_SUBJECTS)
+        structure = structure._replace(precise=self.size >= PRECISE_FROM_SUBJECTS)
         self.likelihood = cohort_likelihood(structure, subjects, device, announce, shared)
         self.ladder, self.fineness = EXACT_LADDER if prior is None else LADDER, FINENESS[0]
         self.use_rung(0)
@@ -171,18 +169,7 @@ class Posterior:
         return self._on_wide_grid(population, 4 * self.rule.nodes, 3 * self.fineness)
 
     def _on_wide_grid(self, population: Population, points: int, fineness: int) -> Tensor:
-        """Of a large cohort, some minibatches are enough to show what the grid adds to the fast rule with as many
-        points. That rule, on everyone, shows each subject whose own nodes are too few or misplaced."""
-        likelihood, coefficients = self.likelihood, self.structure.coefficients(population)
-        sampled = math.ceil(self.batches * GRID_SUBJECTS / self.size)
-        if 2 * sampled > self.batches or not self.compiled:
-            return likelihood.on_wide_grid(coefficients, points, fineness, self.batches)[0]
-        steps = self.ladder[self.rung][1]
-        likelihood.use(Quadrature(self.rule.double, points, fineness), steps, True)
-        fast = torch.stack([likelihood.with_gradients(coefficients, batch)[0] for batch in range(self.batches)])
-        self.use_rung(self.rung)
-        added = likelihood.on_wide_grid(coefficients, points, fineness, sampled)[0] - fast[:sampled].sum(0)
-        return fast.sum(0) + added * self.batches / sampled
+        return self.likelihood.on_wide_grid(self.structure.coefficients(population), points, fineness)[0]
 
 
 class _Precomputed(torch.autograd.Function):

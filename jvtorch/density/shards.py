@@ -80,8 +80,8 @@ class _Leader(CohortLikelihood):
     def with_gradients(self, coefficients: Coefficients, batch: int | None) -> Sequence[Tensor]:
         return _ask(super().with_gradients, coefficients, batch)
 
-    def on_wide_grid(self, coefficients: Coefficients, points: int, fineness: int, batches: int) -> Sequence[Tensor]:
-        return _ask(super().on_wide_grid, coefficients, points, fineness, batches)
+    def on_wide_grid(self, coefficients: Coefficients, points: int, fineness: int) -> Sequence[Tensor]:
+        return _ask(super().on_wide_grid, coefficients, points, fineness)
 
 
 def _ask(method: Callable[..., Sequence[Tensor]], *arguments: Any) -> Sequence[Tensor]:

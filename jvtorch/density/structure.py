@@ -38,6 +38,10 @@ class Form(NamedTuple):
         """How many points each node in u spreads into."""
         return (len(self.inner.points) if self.inner else 1) * (len(self.bends.rule.points) if self.bends else 1)
 
+    def evaluations(self, nodes: int) -> int:
+        """How many points each subject has, under a rule in u with so many nodes."""
+        return self.points * (nodes if self.random_variance else 1)
+
     def without_outcome(self) -> "Form":
         """The marker's form."""
         return Form(*self[:3])
@@ -80,7 +84,8 @@ class Structure(NamedTuple):
             axes = axes[singular > 1e-10]
             bends = Bends(directions, axes, normal_rule(len(axes), nodes + 4 * (len(axes) == 1)))
         inner = normal_rule(1, nodes) if family.likelihood.adaptive and any(predictor.curves.has_slopes) else None
-        return Form(*marker[:3], family.likelihood, predictor.curves, family.truncated, inner, bends, self.precise)
+        precise = self.precise and family.likelihood.mixes
+        return Form(*marker[:3], family.likelihood, predictor.curves, family.truncated, inner, bends, precise)
 
     def coefficients(self, population: Population) -> Coefficients:
         """Arrange a batch of population parameters for the integrand."""

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
 
 import torch
 
 from jvtorch.errors import InputError
-
-SUBJECTS_PER_THREAD, MOST_THREADS = 4000, 8
-_callers_threads: ContextVar[int] = ContextVar("threads")
+from jvtorch.threads import own_threads
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -31,28 +28,10 @@ def choose_device(name: str | torch.device) -> torch.device:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Run on one thread until `use_threads`, making tensors on the CPU, outside inference mode."""
-    threads = torch.get_num_threads()
-    token = _callers_threads.set(_callers_threads.get(threads))
-    torch.set_num_threads(1)
+    """Run on our own threads, making tensors on the CPU, outside inference mode."""
     # Once glibc has freed a block this large, it stops handing each chunk's arrays back to the system,
     # where faulting them in again takes up to two thirds of a gradient's time.
     torch.empty(30_000_000, dtype=torch.uint8, device="cpu")
-    try:
-        with (
-            torch.inference_mode(False),
-            nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
-        ):
-            yield
-    finally:
-        torch.set_num_threads(threads)
-        _callers_threads.reset(token)
-
-
-def use_threads(subjects: int) -> int:
-    """Inside `isolated`, take as many of the caller's threads as a cohort's size pays for. Returns their number."""
-    if (available := _callers_threads.get(None)) is None:
-        return 1
-    threads = min(available, MOST_THREADS, max(1, subjects // SUBJECTS_PER_THREAD))
-    torch.set_num_threads(threads)
-    return threads
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with own_threads(), torch.inference_mode(False), on_cpu:
+        yield

@@ -1,9 +1,8 @@
-"""Stochastic variational inference with Pyro, from the mode, with a stopping rule and Pareto k-hat."""
+"""Stochastic variational inference with Pyro, from the mode, with a stopping rule."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import pyro
 import pyro.distributions as dist
@@ -12,22 +11,17 @@ from pyro.infer import SVI, Trace_ELBO
 from pyro.optim import ClippedAdam
 from torch import Tensor
 
-from jvtorch.inference.adaptation import adapt_transport
-from jvtorch.inference.diagnostics import smooth_weights
 from jvtorch.inference.target import Gaussian, Target, normal_noise, uniform_noise
 from jvtorch.inference.transport import Transport, make_bends, unbent_weights
 from jvtorch.tensors import map_tensors
 
 PARTICLES = 8
-WIDENING = 0.7
-LEAST_WEIGHED, FIRST_WEIGHED, WEIGHED_PER_DIMENSION = 500, 100, 30
 BEND_DAMPING = 2.0  # the bends' weights move this many times slower than the rest
-WEIGHING_BUDGET = 20_000_000  # subjects times draws
-STAGE_STEPS = 40
-MAX_STAGES = 40
-FIRST_RATE, LAST_RATE = 0.06, 0.02
+STAGE_STEPS = 20
+MAX_STAGES = 80
+FIRST_RATE, LAST_RATE, CLOSE_RATE = 0.12, 0.04, 0.005
 CLOSE_DIVERGENCE = 0.3
-TOLERANCE = 0.1  # the most that a stage may move any mean, in SDs, or any log SD
+TOLERANCE = 0.15  # the most that a stage may move any mean, in SDs, or any log SD
 
 
 class Guide(dist.TorchDistribution):
@@ -76,9 +70,10 @@ class VariationalState:
     stages: int = 0
     settled: bool = False
 
-    def guide(self, noise: Tensor) -> Guide:
-        """The current approximation, about to transform `noise` (draws, dimension)."""
-        return Guide(_transport(self.start, self.weights), noise)
+    @property
+    def transport(self) -> Transport:
+        """The current approximation."""
+        return _transport(self.start, self.weights)
 
 
 def start_svi(target: Target, start: Gaussian, generator: torch.Generator) -> VariationalState:
@@ -89,7 +84,7 @@ def start_svi(target: Target, start: Gaussian, generator: torch.Generator) -> Va
     weights = torch.cat([noise.new_zeros(target.dimension * (target.dimension + 1)), bends.flatten()])
     # Where the start is nearly right, long steps on minibatches would only add noise.
     is_close = target.batches > 1 and (gradient + noise).square().sum(1).mean() < CLOSE_DIVERGENCE
-    return VariationalState(start, weights, LAST_RATE / 4 if is_close else FIRST_RATE)
+    return VariationalState(start, weights, CLOSE_RATE if is_close else FIRST_RATE)
 
 
 def run_svi(target: Target, state: VariationalState, generator: torch.Generator) -> Iterator[None]:
@@ -97,9 +92,9 @@ def run_svi(target: Target, state: VariationalState, generator: torch.Generator)
     probe = normal_noise(torch.Generator(target.device).manual_seed(0), 1000, target.dimension)
     corrections = _control_variates(target, state.start.centre)
     while not state.settled and state.stages < MAX_STAGES:
-        before = state.guide(probe).rsample()
+        before = state.transport.forward(probe)[0]
         state.weights = _stage(target, state, corrections, generator)
-        after = state.guide(probe).rsample()
+        after = state.transport.forward(probe)[0]
         moves = torch.cat([(after.mean(0) - before.mean(0)) / after.std(0), (after.std(0) / before.std(0)).log()])
         change, state.stages = float(moves.abs().max()), state.stages + 1
         if change < TOLERANCE and state.rate <= LAST_RATE:
@@ -143,75 +138,3 @@ def _stage(target: Target, state: VariationalState, corrections: Tensor | None, 
             if step >= STAGE_STEPS // 2:
                 total += pyro.param("weights").detach()
     return total / (STAGE_STEPS - STAGE_STEPS // 2)
-
-
-class Approximation(NamedTuple):
-    """Draws from a finished guide."""
-
-    position: Tensor  # (draws, dimension)
-    pareto_k: float
-
-
-class _Weighed(NamedTuple):
-    position: Tensor  # (draws, dimension)
-    gradient: Tensor  # (draws, dimension): the target's
-    weights: Tensor  # (draws,): Pareto-smoothed, summing to 1
-    pareto_k: float
-
-    def resample(self, draws: int, generator: torch.Generator) -> Tensor:
-        """Indices drawn systematically by weight, in random order."""
-        levels = (uniform_noise(generator, draws).argsort() + uniform_noise(generator, 1)) / draws
-        return torch.searchsorted(self.weights.cumsum(0), levels).clamp(max=len(self.weights) - 1)
-
-
-@torch.no_grad()
-def draw_approximation(
-    target: Target, state: VariationalState, draws: int, generator: torch.Generator
-) -> Approximation:
-    """Draw from the guide and judge the result by Pareto k-hat (Yao et al. 2018).
-
-    A variational guide is too narrow where the posterior is skewed, so importance sampling corrects it: a first
-    round refits the map, and a second gives the draws. A cohort too large to weigh every draw takes the map's own,
-    and its second round only judges; where the guide is clearly good, a few draws say so and nothing is refitted.
-    """
-    transport, is_large = _transport(state.start, state.weights), draws * target.size > WEIGHING_BUDGET
-
-    def unweighed(judged: _Weighed) -> Approximation:
-        return Approximation(transport.forward(normal_noise(generator, draws, target.dimension))[0], judged.pareto_k)
-
-    if is_large:
-        glance = _weigh(target, transport, FIRST_WEIGHED, False, generator)
-        if glance.pareto_k < 0.6 and glance.weights.square().sum() < 1.5 / FIRST_WEIGHED:
-            return unweighed(glance)
-    count = max(LEAST_WEIGHED, WEIGHED_PER_DIMENSION * target.dimension)
-    first = _weigh(target, transport, count, True, generator)
-    if first.weights.square().sum() < 1 / (3 * target.dimension):
-        chosen = first.resample(count, generator)
-        transport = adapt_transport(
-            transport, first.position[chosen, None], first.gradient[chosen, None], True
-        ).transport
-    if is_large:
-        return unweighed(_weigh(target, transport, LEAST_WEIGHED, False, generator))
-    second = _weigh(target, transport, max(draws, LEAST_WEIGHED), True, generator)
-    return Approximation(second.position[second.resample(draws, generator)], second.pareto_k)
-
-
-def _weigh(target: Target, transport: Transport, draws: int, widen: bool, generator: torch.Generator) -> _Weighed:
-    """Propose from the map and weigh. With `widen`, half the proposals are spread out, most along the bends."""
-    noise = normal_noise(generator, draws, target.dimension)
-    log_mixture = noise.new_zeros(())
-    if widen:
-        stretch = torch.eye(target.dimension, dtype=noise.dtype, device=noise.device) * (
-            1 + 0.7 / math.sqrt(target.dimension)
-        )
-        if transport.bends:
-            axes = torch.linalg.qr(torch.stack([bend.normal @ transport.base.scale for bend in transport.bends], 1)).Q
-            stretch = stretch + WIDENING * axes @ axes.T
-        noise[::2] = noise[::2] @ stretch
-        narrowed = torch.linalg.solve(stretch, noise.T).T
-        log_mixture = torch.nn.functional.softplus(0.5 * (noise.square() - narrowed.square()).sum(1) - stretch.logdet())
-    position = transport.forward(noise)[0]
-    value, gradient = target.value_and_gradient(position)
-    log_weights = (value - transport.log_density(position) - log_mixture).nan_to_num(-1e300, neginf=-1e300)
-    smoothed, pareto_k = smooth_weights(log_weights.cpu().numpy())
-    return _Weighed(position, gradient, position.new_tensor(smoothed).softmax(0), float(pareto_k))

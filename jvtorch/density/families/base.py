@@ -27,7 +27,8 @@ class Likelihood:
     """p(w | g) for some subjects. Tensors end in (chains, nodes, subjects), as in `Integrand`."""
 
     adaptive: ClassVar[bool] = False  # whether `log_expected` needs nodes in g
-    precise = False  # whether float32 nodes should take the finer of two approximations
+    mixes: ClassVar[bool] = False  # whether `log_expected` takes the logistic as a mixture
+    precise = False  # whether float32 nodes should take the finer of two mixtures
 
     def __init__(self, observed: Tensor, ancillary: Tensor | None, inner: Points | None) -> None:
         """`observed` (rows, subjects) comes from `Family.observe`; `ancillary` is (chains, a), in float64."""
@@ -153,3 +154,28 @@ class Family:
     def expected(self, mean: Tensor, variance: Tensor | float, exposure: Tensor) -> Tensor:
         """For a numeric outcome, its expectation where g in working units is Normal(mean, variance)."""
         raise NotImplementedError
+
+
+class OneScale(Family):
+    """A family whose one own parameter is unit * exp(ancillary + log_scale_mean)."""
+
+    scale_name: ClassVar[str]
+    log_scale_mean: ClassVar[float]
+    log_scale_sd: ClassVar[float]
+
+    @property
+    def ancillary_covariance(self) -> Tensor:
+        """Of the log scale."""
+        return torch.full((1, 1), self.log_scale_sd**2, dtype=torch.float64)
+
+    def own_names(self, levels: tuple[str, ...]) -> list[str]:
+        """The scale."""
+        return [self.scale_name]
+
+    def report(self, ancillary: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
+        """The scale."""
+        return self.unit * (ancillary + self.log_scale_mean).exp(), ancillary
+
+    def restore(self, own: Tensor) -> tuple[Tensor, None]:
+        """From the scale."""
+        return (own / self.unit).log() - self.log_scale_mean, None

@@ -12,6 +12,8 @@ from jvtorch.density.families.logistic import draw_given_success, log_expected_s
 
 
 class _Logistic(Likelihood):
+    mixes = True
+
     def log_density(self, linear: Tensor) -> Tensor:
         return torch.nn.functional.logsigmoid(self.observed[0] * linear)
 

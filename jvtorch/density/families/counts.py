@@ -7,7 +7,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from jvtorch.density.families.base import LEAST_VARIANCE, Family, Likelihood, Points
+from jvtorch.density.families.base import LEAST_VARIANCE, Family, Likelihood, OneScale, Points
 
 LARGEST_LOG = 30.0  # a rate this far above the count has no weight, and must not overflow
 BLEND_VARIANCE = 0.3
@@ -143,30 +143,14 @@ class Poisson(Family):
         return (self.origin + mean + variance / 2 + exposure.sum(1)).exp()
 
 
-class NegativeBinomial(Poisson):
+class NegativeBinomial(OneScale, Poisson):
     """The mean is exp(g + offset), and the variance is mean + outcome_dispersion * mean^2."""
 
     likelihood = _NegativeBinomial
+    scale_name, log_scale_mean, log_scale_sd = "outcome_dispersion", LOG_DISPERSION_MEAN, LOG_DISPERSION_SD
     default_priors: ClassVar[dict[str, str]] = {
         "outcome_dispersion": f"its log is normal({LOG_DISPERSION_MEAN:g}, {LOG_DISPERSION_SD:g})"
     }
-
-    @property
-    def ancillary_covariance(self) -> Tensor:
-        """Of the log dispersion."""
-        return torch.full((1, 1), LOG_DISPERSION_SD**2, dtype=torch.float64)
-
-    def own_names(self, levels: tuple[str, ...]) -> list[str]:
-        """The dispersion."""
-        return ["outcome_dispersion"]
-
-    def report(self, ancillary: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
-        """The dispersion."""
-        return (ancillary + LOG_DISPERSION_MEAN).exp(), ancillary
-
-    def restore(self, own: Tensor) -> tuple[Tensor, None]:
-        """From the dispersion."""
-        return own.log() - LOG_DISPERSION_MEAN, None
 
     def distribution(self, linear: Tensor, own: Tensor, exposure: Tensor) -> dist.TorchDistribution:
         """Negative binomial."""

@@ -7,7 +7,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from jvtorch.density.families.base import Family, Likelihood, Points
+from jvtorch.density.families.base import Likelihood, OneScale, Points
 
 LOG_SD_MEAN, LOG_SD_SD = -0.3, 1.0
 
@@ -31,11 +31,12 @@ class _Normal(Likelihood):
         return mean + gain * (self.observed[0] - mean) + (gain * self.noise).sqrt() * torch.special.ndtri(uniforms[0])
 
 
-class GaussianOutcome(Family):
+class GaussianOutcome(OneScale):
     """Normal(g, outcome_sd). Working units are those of the standardised outcome."""
 
     kind, equation, linear_name, effect_scale = "number", "mean of {}", "difference", "difference in means"
     likelihood = _Normal
+    scale_name, log_scale_mean, log_scale_sd = "outcome_sd", LOG_SD_MEAN, LOG_SD_SD
     default_priors: ClassVar[dict[str, str]] = {
         "outcome_sd": f"its log is normal({LOG_SD_MEAN:g}, {LOG_SD_SD:g}) for the standardised outcome"
     }
@@ -44,23 +45,6 @@ class GaussianOutcome(Family):
     def learn(cls, outcome: Tensor, exposure: Tensor, classes: int, baseline: str) -> Self:
         """The outcome's mean and SD."""
         return cls(float(outcome.mean()), float(outcome.std()))
-
-    @property
-    def ancillary_covariance(self) -> Tensor:
-        """Of the log SD."""
-        return torch.full((1, 1), LOG_SD_SD**2, dtype=torch.float64)
-
-    def own_names(self, levels: tuple[str, ...]) -> list[str]:
-        """The residual SD."""
-        return ["outcome_sd"]
-
-    def report(self, ancillary: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual SD."""
-        return self.unit * (ancillary + LOG_SD_MEAN).exp(), ancillary
-
-    def restore(self, own: Tensor) -> tuple[Tensor, None]:
-        """From the residual SD."""
-        return (own / self.unit).log() - LOG_SD_MEAN, None
 
     def observe(self, outcome: Tensor, exposure: Tensor) -> Tensor:
         """The standardised outcome, and the density's constant."""

@@ -20,6 +20,8 @@ LOG_GAP_SD = 1.5
 class _Interval(Likelihood):
     """g plus logistic noise lies between two cutpoints, of which the first is zero."""
 
+    mixes = True
+
     def __init__(self, observed: Tensor, ancillary: Tensor | None, inner: Points | None) -> None:
         super().__init__(observed, ancillary, inner)
         assert ancillary is not None
