@@ -131,7 +131,9 @@ class _Run:
         )
 
     def _record(self, **details: Any) -> RunRecord:
-        return RunRecord(device=str(self.posterior.device), compiled=self.posterior.compiled, **self._common(), **details)
+        return RunRecord(
+            device=str(self.posterior.device), compiled=self.posterior.compiled, **self._common(), **details
+        )
 
     def finish(self, drive: Callable[..., None], bar: tqdm) -> Result:
         blueprint, posterior, state, draws = self.blueprint, self.posterior, self.state, self.options.draws

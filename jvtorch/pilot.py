@@ -64,9 +64,9 @@ def draft_blueprint(encoding: Encoding, cohort: Cohort) -> Blueprint:
     )
     known = cohort.covariates[cohort.covariates.isfinite().all(1)].numpy()
     scaling = torch.from_numpy(np.stack([known.mean(0), np.where(np.ptp(known, axis=0) > 0, known.std(0), 0)]))
-    rounding = encoding.model.rounding
-    rounding = infer_rounding(marker) if rounding is None else float(rounding)
-    tied = int(marker.unique(return_counts=True)[1].max()) > max(1, TIED_SHARE * len(marker))
+    rounding, (values, counts) = encoding.model.rounding, np.unique(marker.numpy(), return_counts=True)
+    rounding = infer_rounding(values, counts) if rounding is None else float(rounding)
+    tied = int(counts.max()) > max(1, TIED_SHARE * len(marker))
     return Blueprint(encoding, maps, (flat - fitted) / unit, cohort.random.mean(0), rounding, tied, None, scaling, {})
 
 
@@ -76,11 +76,10 @@ def _by_degree(design: Design) -> list[int]:
     return sorted(range(len(degrees)), key=degrees.__getitem__)
 
 
-def infer_rounding(marker: Tensor) -> float:
-    """The least gap between the marker's values; where most values recur, between those, ignoring strays."""
-    values, counts = np.unique(marker.numpy(), return_counts=True)
+def infer_rounding(values: np.ndarray, counts: np.ndarray) -> float:
+    """The least gap between a marker's sorted, distinct values; where most recur, between those, ignoring strays."""
     recurring = counts > 1
-    if recurring.sum() > 1 and counts[recurring].sum() > 0.9 * len(marker):
+    if recurring.sum() > 1 and counts[recurring].sum() > 0.9 * counts.sum():
         values = values[recurring]
     gaps = np.diff(values)
     return float(gaps[gaps > 1e-9 * gaps.sum()].min())

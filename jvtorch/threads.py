@@ -13,7 +13,8 @@ from typing import TypeVar
 
 import torch
 
-Piece, Outcome = TypeVar("Piece"), TypeVar("Outcome")
+Piece = TypeVar("Piece")
+Found = TypeVar("Found")
 MOST_THREADS = 8  # a tenth or so of each piece is Python, which runs on one thread at a time
 _pool: ContextVar[tuple[ThreadPoolExecutor | None, int]] = ContextVar("pool", default=(None, 1))
 
@@ -42,7 +43,7 @@ def thread_count() -> int:
     return _pool.get()[1]
 
 
-def in_threads(function: Callable[[Piece], Outcome], pieces: Iterable[Piece]) -> Iterator[Outcome]:
+def in_threads(function: Callable[[Piece], Found], pieces: Iterable[Piece]) -> Iterator[Found]:
     """`map`, inside `own_threads`. `function` must not rely on the caller's grad mode or use a shared generator."""
     pool, listed = _pool.get()[0], list(pieces)
     return map(function, listed) if pool is None or len(listed) < 2 else pool.map(function, listed)

@@ -9,9 +9,9 @@ import torch
 
 from jvtorch.inference.diagnostics import chain_diagnostics, smooth_weights
 from jvtorch.inference.hmc import Dynamics
+from jvtorch.inference.importance import draw_approximation
 from jvtorch.inference.mode import Search, find_mode, find_modes
 from jvtorch.inference.sampler import run_sampler, start_sampler
-from jvtorch.inference.importance import draw_approximation
 from jvtorch.inference.svi import run_svi, start_svi
 from jvtorch.inference.target import Gaussian, normal_noise
 from jvtorch.inference.transport import Transport, make_bends

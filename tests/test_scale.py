@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 from contextlib import nullcontext
 
 import numpy as np
@@ -12,10 +13,14 @@ from benchmarks.common import write_config
 from helpers import assert_matches, posterior_of, quick
 
 import jvtorch as jv
+from jvtorch.analysis.chunks import map_integrands
+from jvtorch.blueprint import Reduced
 from jvtorch.cli import main
+from jvtorch.data import ordering
 from jvtorch.density import cohort_likelihood, posterior, replay
 from jvtorch.examples import CASES, PAPER_MODEL, cohort
 from jvtorch.inference import devices, mode, sampler
+from jvtorch.threads import in_threads
 
 
 def test_two_processes_agree_with_one_and_resume_with_another_count(tmp_path, monkeypatch):
@@ -60,17 +65,53 @@ def test_a_nearly_normal_posterior_needs_no_adapting_and_is_the_same(large, pape
     assert_matches(short.summary(), quick(PAPER_MODEL, large).summary())
 
 
-def test_threads_fit_the_work_and_are_given_back(large, paper_fit):
+def test_no_number_depends_on_the_threads_and_they_are_given_back(large, paper_fit, hurried):
+    def numbers(threads):
+        torch.set_num_threads(threads)
+        fit = quick(PAPER_MODEL, large.head(15_000))
+        assert torch.get_num_threads() == threads
+        return fit.draws, fit.subject_effects(), fit.predict(large.head(5000)), fit.loo(), fit.check()
+
+    try:
+        several = numbers(3)
+    finally:
+        one = numbers(1)
+    for found, expected in zip(several, one, strict=True):
+        pd.testing.assert_frame_equal(found, expected, check_exact=True)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("jvtorch")]
+
+
+def test_pieces_run_side_by_side_and_an_error_in_one_is_raised():
+    meeting = threading.Barrier(2, timeout=30)
     torch.set_num_threads(2)
     try:
         with devices.isolated(), devices.isolated():
-            assert [devices.use_threads(size) for size in (1000, 12_000, 10**6)] == [1, 2, 2]
-        both = quick(PAPER_MODEL, large, method="svi")
-        assert torch.get_num_threads() == 2
+            assert sorted(in_threads(lambda _: meeting.wait(), "ab")) == [0, 1]
+            with pytest.raises(ZeroDivisionError):
+                list(in_threads(lambda each: 1 / each, [1, 0, 2]))
     finally:
         torch.set_num_threads(1)
-    one = quick(PAPER_MODEL, large, method="svi").summary()
-    assert ((both.summary()["mean"] - one["mean"]).abs() < 0.02 * one["sd"]).all()
+
+
+@pytest.mark.parametrize("size", [0, 1, 500])
+def test_sorting_in_blocks_equals_one_sort(size, monkeypatch):
+    monkeypatch.setattr(ordering, "BLOCK_ROWS", 16)
+    random = np.random.default_rng(size)
+    owner, keys = random.geometric(0.1, size), [random.choice([0, 1, 2, np.nan], size) for _ in range(2)]
+    np.testing.assert_array_equal(ordering.sort_rows(owner, keys), np.lexsort([*keys, owner]))
+
+
+def test_a_long_series_pads_few_others_after_a_fit():
+    counts = np.r_[[3] * 700, 3000, [3] * 700]
+    design = pd.DataFrame({"id": np.repeat(np.arange(len(counts)), counts)}).assign(t=lambda frame: frame.index % 5)
+    blueprint, target, start = posterior_of(
+        PAPER_MODEL.replace(variance="t"), PAPER_MODEL.simulate(design, jv.examples.PAPER_VALUES, seed=0)
+    )
+    reduced = Reduced(target.structure, target.likelihood.subjects, 0, 0.0)
+    population = blueprint.maps.constrain(start.expand(10, -1))[0]
+    shapes = map_integrands(lambda _, each: each.subjects.series.mask.shape, reduced, population, 11)
+    assert sum(subjects for _, subjects in shapes) == len(counts)
+    assert sum(shape.numel() for shape in shapes) < 5 * counts.sum()
 
 
 def test_the_sampled_quadrature_check_and_the_head_start_equal_the_whole(large, paper_fit, monkeypatch):
@@ -82,9 +123,9 @@ def test_the_sampled_quadrature_check_and_the_head_start_equal_the_whole(large, 
     found = mode.find_modes(target, start)[0].approximation
     assert found.whiten(mode.find_mode(target, start).approximation.centre[None]).norm() < 0.3
     position = found.colour(torch.randn(4, len(start), generator=torch.Generator().manual_seed(0), dtype=torch.float64))
-    whole = target.exact_log_likelihood(position)
-    monkeypatch.setattr(posterior, "GRID_SUBJECTS", 2000)
-    assert (target.exact_log_likelihood(position) - whole).std() < 0.01
+    sampled = target.exact_log_likelihood(position)
+    monkeypatch.setattr(cohort_likelihood, "GRID_FROM_BATCHES", np.inf)
+    assert (target.exact_log_likelihood(position) - sampled).std() < 0.01
 
 
 def test_a_graph_is_kept_only_if_it_reproduces_the_function(monkeypatch):

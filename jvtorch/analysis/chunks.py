@@ -1,7 +1,9 @@
 """Walk a cohort's subjects in chunks, so that memory never grows with subjects times draws."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +12,10 @@ from jvtorch.density.effects import draw_deviations
 from jvtorch.density.integral import Integrand
 from jvtorch.density.parameters import Population
 from jvtorch.density.quadrature import stretched_rule
+from jvtorch.density.series import Subjects
+from jvtorch.threads import in_threads
 
+Found = TypeVar("Found")
 CHUNK_ENTRIES = 130_000  # draws times nodes times subjects
 PLACEMENT_STEPS = 4
 EFFECT_NODES = 21
@@ -22,41 +27,59 @@ def enough(draws: int, subjects: int) -> int:
     return round(draws * min(1, max(0.25, MANY_SUBJECTS / subjects)))
 
 
-def integrands(
+def map_integrands(
+    function: Callable[[slice, Integrand], Found],
     reduced: Reduced,
     population: Population,
     nodes: int,
     with_outcome: bool = True,
     dtype: torch.dtype = torch.float64,
     count: int = 0,
-) -> Iterator[tuple[slice, Integrand]]:
-    """Each chunk's subjects, and their integrand at every draw. `count` draws of the effects may follow for each."""
+) -> list[Found]:
+    """`function` of each chunk's subjects and their integrand at every draw, `in_threads`.
+
+    It may go on to take `count` draws of the effects for each.
+    """
     structure, subjects = reduced.structure, reduced.subjects
     form = structure.form() if with_outcome else structure.form().without_outcome()
     coefficients = structure.coefficients(population)
-    rows = int(subjects.visits.mean()) if subjects.padding() else 0
-    each = max(form.points * (nodes if form.random_variance else 1), count) + rows
-    size = max(8 // form.points, 1, CHUNK_ENTRIES // (each * len(population.mean)))
-    for start in range(0, len(subjects.visits), size):
-        chunk = slice(start, start + size)
-        yield chunk, Integrand(form, coefficients, subjects.select(chunk).ready(dtype))
+
+    def visit(chunk: slice) -> Found:
+        return function(chunk, Integrand(form, coefficients, subjects.select(chunk).ready(dtype)))
+
+    points = max(form.evaluations(nodes), count)
+    return list(in_threads(visit, _chunks(subjects, points, CHUNK_ENTRIES // len(population.mean), 8 // form.points)))
 
 
-def effect_draws(
+def _chunks(subjects: Subjects, points: int, entries: int, least: int) -> Iterator[slice]:
+    """Runs of subjects with about so many entries. Where rows are kept, a long series ends a run that it would pad."""
+    costs, start = points + (subjects.visits * (subjects.padding() > 0)).numpy(), 0
+    while start < len(costs):
+        longest = np.maximum.accumulate(costs[start : start + max(1, entries // points)])
+        size = max(1, least, int((longest * np.arange(1, len(longest) + 1) <= entries).sum()))
+        yield slice(start, start + size)
+        start += size
+
+
+def map_effects(
+    function: Callable[[slice, Tensor], Found],
     reduced: Reduced,
     population: Population,
     count: int,
     with_outcome: bool,
     nodes: int = 0,
     dtype: torch.dtype = torch.float64,
-) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk's subjects and their (b, u) in the user's units, (draws, count, subjects, q + 1).
+) -> list[Found]:
+    """`function` of each chunk's subjects and their (b, u) in the user's units, (draws, count, subjects, q + 1).
 
     The random numbers are fixed, and the same for every subject.
     """
     maps, draws, nodes = reduced.structure.parametrisation, len(population.mean), max(nodes, EFFECT_NODES)
     shifts = (torch.arange(draws, dtype=torch.float64) * 0.6180339887 + 0.5) % 1 - 0.5
     rule, centre = stretched_rule(nodes, PLACEMENT_STEPS, dtype, shifts), maps.user_centre(population)
-    for chunk, integrand in integrands(reduced, population, nodes, with_outcome, dtype, count):
+
+    def visit(chunk: slice, integrand: Integrand) -> Found:
         deviations = draw_deviations(integrand, rule, count, torch.Generator().manual_seed(0))
-        yield chunk, centre[:, None, None] + deviations.double() @ maps.effect_basis.T
+        return function(chunk, centre[:, None, None] + deviations.double() @ maps.effect_basis.T)
+
+    return map_integrands(visit, reduced, population, nodes, with_outcome, dtype, count)

@@ -5,7 +5,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.analysis.chunks import effect_draws
+from jvtorch.analysis.chunks import map_effects
 from jvtorch.analysis.least_squares import SubjectRegression
 from jvtorch.analysis.regressions import regress
 from jvtorch.blueprint import Blueprint
@@ -68,12 +68,11 @@ def _empirical_bayes_design(blueprint: Blueprint, cohort: Cohort, mode: MarkerMo
     predictor, covariates = blueprint.outcome_terms()[0], blueprint.standard_covariates(cohort.covariates)
     assert predictor is not None
     population = Population(*(field.expand(4, *field.shape[1:]) for field in mode.population))
-    return torch.cat(
-        [
-            predictor.design(effects[..., :-1], effects[..., -1], covariates[chunk]).mean((0, 1))
-            for chunk, effects in effect_draws(mode.reduced, population, 64, with_outcome=False)
-        ]
-    )
+
+    def expectation(chunk: slice, effects: Tensor) -> Tensor:
+        return predictor.design(effects[..., :-1], effects[..., -1], covariates[chunk]).mean((0, 1))
+
+    return torch.cat(map_effects(expectation, mode.reduced, population, 64, with_outcome=False))
 
 
 def _summary_measures(

@@ -5,8 +5,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.analysis.chunks import effect_draws
-from jvtorch.analysis.subject_effects import DRAWS_EACH, POPULATION_DRAWS, mean_and_interval
+from jvtorch.analysis.chunks import map_effects
+from jvtorch.analysis.subject_effects import mean_and_interval, population_draws
 from jvtorch.blueprint import Reduced
 from jvtorch.data.cohort import Cohort
 from jvtorch.density.parameters import Parametrisation, Population
@@ -24,13 +24,13 @@ def forecast(result: Result, cohort: Cohort, reduced: Reduced, rows: pd.DataFram
     for design in (encoding.fixed, encoding.random, encoding.variance):
         designs.append(torch.full((len(rows), len(design.names)), torch.nan, dtype=torch.float64))
         designs[-1][known] = torch.from_numpy(design.matrix(rows[known]))
-    population = result.population(POPULATION_DRAWS)
-    count = len(population.mean) * DRAWS_EACH
+    population, each_draw = population_draws(result)
+    count = len(population.mean) * each_draw
     strata = torch.randperm(count, generator=torch.Generator().manual_seed(0)).double()
-    noise = torch.special.ndtri((strata + 0.5) / count).view(-1, DRAWS_EACH, 1)
+    noise = torch.special.ndtri((strata + 0.5) / count).view(-1, each_draw, 1)
     memory = _Memory(maps, population, cohort, rows[encoding.model.time]) if residuals.size else None
-    table = np.empty((len(rows), 3))
-    for chunk, effects in effect_draws(reduced, population, DRAWS_EACH, False, result.run.nodes):
+
+    def summarise(chunk: slice, effects: Tensor) -> np.ndarray:
         deviations = effects - maps.user_centre(population)[:, None, None]
         mean, sd = (
             each[..., 0] for each in _moments(maps, population, deviations, *(each[chunk, None] for each in designs))
@@ -38,9 +38,9 @@ def forecast(result: Result, cohort: Cohort, reduced: Reduced, rows: pd.DataFram
         if memory is not None:
             shift, shrinkage = memory.carry_over(chunk, deviations)
             mean, sd = mean + sd * shift, sd * shrinkage
-        table[chunk] = mean_and_interval((mean + noise * sd).flatten(0, 1))
-        table[chunk, 0] = mean.mean((0, 1))
-    return table
+        return np.column_stack([mean.mean((0, 1)), mean_and_interval((mean + noise * sd).flatten(0, 1))[:, 1:]])
+
+    return np.vstack(map_effects(summarise, reduced, population, each_draw, False, result.run.nodes))
 
 
 def _moments(

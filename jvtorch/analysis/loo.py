@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import log_softmax, logsumexp
 
-from jvtorch.analysis.chunks import PLACEMENT_STEPS, enough, integrands
+from jvtorch.analysis.chunks import PLACEMENT_STEPS, enough, map_integrands
 from jvtorch.data.cohort import Cohort
-from jvtorch.density.quadrature import stretched_rule
+from jvtorch.density.integral import Integrand
+from jvtorch.density.quadrature import Rule, stretched_rule
 from jvtorch.errors import ConvergenceWarning, InputError
 from jvtorch.inference.diagnostics import MAX_PARETO_K, smooth_weights
 from jvtorch.result import Result
@@ -23,31 +24,32 @@ def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
     """Each subject's expected log predictive density with its own effects integrated out, and its k-hat."""
     size, nodes = len(cohort.counts), result.run.nodes
     population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, enough(LEAST_DRAWS, size), MOST_DRAWS)))
-    dtype = result.run.dtype
-    rule, table = stretched_rule(nodes, PLACEMENT_STEPS, dtype), np.empty((size, 4))
-    for chunk, integrand in integrands(result.reduce(cohort), population, nodes, dtype=dtype):
-        deviation, log_weights = rule.place(integrand)
-        selection = integrand.log_selection(rule.place)
-        joint = (integrand.integrate(deviation, log_weights) - selection).T.numpy()
-        if integrand.form.truncated:
-            marker = integrand.at_entry(with_marker=True).integrate(deviation, log_weights) - selection
-        else:
-            marker = (integrand.log_marker(integrand.node(deviation)) + log_weights).logsumexp(
-                1
-            ) + integrand.log_constant()
-        smoothed, pareto_k = log_softmax(-joint, 1), np.full(len(joint), np.nan)
-        if (uneven := np.ptp(joint, axis=1) > EVEN_WEIGHTS).any():
-            smoothed[uneven], pareto_k[uneven] = smooth_weights(-joint[uneven])
-        elpd, in_sample = logsumexp(joint + smoothed, 1), logsumexp(joint, 1) - np.log(joint.shape[1])
-        table[chunk] = np.column_stack(
-            [elpd, elpd - logsumexp(marker.T.numpy() + smoothed, 1), in_sample - elpd, pareto_k]
-        )
+    rule, reduced = stretched_rule(nodes, PLACEMENT_STEPS, result.run.dtype), result.reduce(cohort)
+    table = np.vstack(
+        map_integrands(lambda _, each: _terms(each, rule), reduced, population, nodes, dtype=result.run.dtype)
+    )
     table[cohort.outcome.isnan().numpy(), 1] = np.nan
     frame = pd.DataFrame(table, cohort.ids, ["elpd", "elpd_outcome", "p_loo", "pareto_k"])
     if high := int((frame["pareto_k"] > MAX_PARETO_K).sum()):
         message = f"Pareto k-hat exceeds {MAX_PARETO_K} for {high} subjects, so their LOO terms are unreliable."
         warnings.warn(f"{message} fit.loo(pointwise=True) shows which.", ConvergenceWarning, stacklevel=4)
     return frame
+
+
+def _terms(integrand: Integrand, rule: Rule) -> np.ndarray:
+    """The columns of `pointwise_loo`, (subjects, 4)."""
+    deviation, log_weights = rule.place(integrand)
+    selection = integrand.log_selection(rule.place)
+    joint = (integrand.integrate(deviation, log_weights) - selection).T.numpy()
+    if integrand.form.truncated:
+        marker = integrand.at_entry(with_marker=True).integrate(deviation, log_weights) - selection
+    else:
+        marker = (integrand.log_marker(integrand.node(deviation)) + log_weights).logsumexp(1) + integrand.log_constant()
+    smoothed, pareto_k = log_softmax(-joint, 1), np.full(len(joint), np.nan)
+    if (uneven := np.ptp(joint, axis=1) > EVEN_WEIGHTS).any():
+        smoothed[uneven], pareto_k[uneven] = smooth_weights(-joint[uneven])
+    elpd, in_sample = logsumexp(joint + smoothed, 1), logsumexp(joint, 1) - np.log(joint.shape[1])
+    return np.column_stack([elpd, elpd - logsumexp(marker.T.numpy() + smoothed, 1), in_sample - elpd, pareto_k])
 
 
 def _total(values: pd.Series) -> tuple[float, float]:

@@ -53,7 +53,7 @@ def power_sensitivity(
         mode = fit_marker(encoding, cohort, LIKELIHOOD_SUBJECTS)
         jacobian = len(positive) * math.log(abs(power) or 1) + (power - 1) * np.log(positive).sum()
         if zeros:  # a zero stands for anything below half a rounding step, where the slope is finite on average
-            jacobian += zeros * (power - 1) * math.log(infer_rounding(raw) / 2)
+            jacobian += zeros * (power - 1) * math.log(infer_rounding(*np.unique(raw.numpy(), return_counts=True)) / 2)
         return mode.log_likelihood + jacobian * float(cohort.counts[mode.sample].sum()) / len(values)
 
     bounds = (LEAST_WITH_ZEROS if zeros else SEARCHED[0], SEARCHED[1])

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.analysis.chunks import EFFECT_NODES, PLACEMENT_STEPS, enough, integrands
+from jvtorch.analysis.chunks import EFFECT_NODES, PLACEMENT_STEPS, enough, map_integrands
 from jvtorch.analysis.least_squares import SubjectRegression
 from jvtorch.analysis.outcome_checks import OutcomeChecks
 from jvtorch.analysis.simulator import Simulator, seeded
@@ -18,7 +19,7 @@ from jvtorch.density.algebra import dot
 from jvtorch.density.effects import draw_deviations
 from jvtorch.density.integral import Integrand
 from jvtorch.density.parameters import Population
-from jvtorch.density.quadrature import stretched_rule
+from jvtorch.density.quadrature import Rule, stretched_rule
 from jvtorch.result import Result
 
 REPLICATES = 200
@@ -198,18 +199,21 @@ def _fitted_effects(
     """Each draw, with one draw of every subject's (b, u) and the chi-square p-values (subjects,) there."""
     reduced, maps = result.reduce(cohort), result.blueprint.maps
     nodes, dtype = max(EFFECT_NODES, result.run.nodes), result.run.dtype
-    generator = torch.Generator().manual_seed(int(random.integers(2**63)))
     for start in range(0, len(population.mean), DRAWS_TOGETHER):
         draws = population.select(slice(start, start + DRAWS_TOGETHER))
         rule = stretched_rule(nodes, PLACEMENT_STEPS, dtype, torch.from_numpy(random.random(len(draws.mean)) - 0.5))
-        deviations = torch.empty(len(draws.mean), len(cohort.counts), maps.effects, dtype=dtype)
-        tails = torch.empty_like(deviations[..., 0])
-        for chunk, integrand in integrands(reduced, draws, nodes, dtype=dtype):
-            deviations[:, chunk] = draw_deviations(integrand, rule, 1, generator, shared=False)[:, 0]
-            tails[:, chunk] = _chi_square_tail(integrand, deviations[:, chunk])
+        draw = partial(_draw_with_tails, rule, int(random.integers(2**62)))
+        parts = zip(*map_integrands(draw, reduced, draws, nodes, dtype=dtype), strict=True)
+        deviations, tails = (torch.cat(each, 1) for each in parts)
         for index, centre in enumerate(maps.user_centre(draws)):
             effects = centre + deviations[index].double() @ maps.effect_basis.T
             yield draws.select(slice(index, index + 1)), effects, tails[index]
+
+
+def _draw_with_tails(rule: Rule, seed: int, chunk: slice, integrand: Integrand) -> tuple[Tensor, Tensor]:
+    own_seed = np.random.SeedSequence([seed, chunk.start]).generate_state(1)[0]
+    deviations = draw_deviations(integrand, rule, 1, torch.Generator().manual_seed(int(own_seed)), shared=False)[:, 0]
+    return deviations, _chi_square_tail(integrand, deviations)
 
 
 def _chi_square_tail(integrand: Integrand, deviations: Tensor) -> Tensor:

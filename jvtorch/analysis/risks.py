@@ -5,7 +5,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.analysis.chunks import PLACEMENT_STEPS, enough, integrands
+from jvtorch.analysis.chunks import PLACEMENT_STEPS, enough, map_integrands
 from jvtorch.analysis.subject_effects import mean_and_interval
 from jvtorch.blueprint import Reduced
 from jvtorch.data.cohort import Cohort
@@ -52,10 +52,10 @@ class _Forecaster:
             since, by = exposure.T
             return [-(self.log_survival(by) - self.log_survival(since)).clamp(max=0).expm1() + 0.0]
         if self.family.kind == "event":
-            return [self.log_probability(1, exposure).exp()]
+            return [self.log_probability(1, exposure).double().exp().clamp(max=1)]
         if self.family.classes:
             chances = torch.stack([self.log_probability(code, exposure) for code in range(self.family.classes)])
-            return list(chances.softmax(0))
+            return list(chances.double().softmax(0))
         return [self.expected(exposure)]
 
 
@@ -77,11 +77,17 @@ def risks(
             for level in result.blueprint.encoding.outcome_levels
             for end in ("", "_lower", "_upper")
         ]
-    rule, table = stretched_rule(nodes, PLACEMENT_STEPS, torch.float64), np.empty((len(exposure), len(names)))
-    reduced = reduced._replace(subjects=reduced.subjects.select(rows))
-    for chunk, integrand in integrands(reduced, result.population(enough(RISK_DRAWS, result.data.subjects)), nodes):
+    # A survival risk is a small difference of two logs, and an expectation may overflow.
+    dtype = result.run.dtype if family.kind in ("event", "ordinal", "nominal") else torch.float64
+    rule = stretched_rule(nodes, PLACEMENT_STEPS, dtype)
+
+    def summarise(chunk: slice, integrand: Integrand) -> np.ndarray:
         quantities = _Forecaster(family, integrand, rule).quantities(exposure[chunk].nan_to_num(1))
-        table[chunk] = np.hstack([mean_and_interval(draws) for draws in quantities])
+        return np.hstack([mean_and_interval(draws) for draws in quantities])
+
+    reduced = reduced._replace(subjects=reduced.subjects.select(rows))
+    population = result.population(enough(RISK_DRAWS, result.data.subjects))
+    table = np.vstack(map_integrands(summarise, reduced, population, nodes, dtype=dtype))
     table[(cohort.covariates[rows].isnan().any(1) | exposure.isnan().any(1)).numpy()] = np.nan
     frame = pd.DataFrame(table, cohort.ids if owner is None else cohort.ids[owner], names)
     if window is not None:

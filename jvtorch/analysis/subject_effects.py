@@ -5,11 +5,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.analysis.chunks import effect_draws
+from jvtorch.analysis.chunks import enough, map_effects
 from jvtorch.data.cohort import Cohort
+from jvtorch.density.parameters import Population
 from jvtorch.result import Result
 
-POPULATION_DRAWS, DRAWS_EACH = 50, 16
+POPULATION_DRAWS, EFFECT_DRAWS = 50, 800
+
+
+def population_draws(result: Result) -> tuple[Population, int]:
+    """Some draws of the population, and how many of a subject's effects to draw at each."""
+    count = enough(POPULATION_DRAWS, result.data.subjects)
+    return result.population(count), EFFECT_DRAWS // count
 
 
 def mean_and_interval(draws: Tensor) -> np.ndarray:
@@ -27,14 +34,14 @@ def subject_effects(result: Result, cohort: Cohort) -> pd.DataFrame:
     names = list(blueprint.named_effects(cohort.marker.new_zeros(blueprint.maps.effects)))
     if not names:
         return pd.DataFrame({"visits": cohort.counts.numpy()}, cohort.ids)
-    table = np.empty((len(cohort.counts), 3 * len(names)))
-    population = result.population(POPULATION_DRAWS)
-    for chunk, effects in effect_draws(
-        result.reduce(cohort), population, DRAWS_EACH, True, result.run.nodes, result.run.dtype
-    ):
-        table[chunk] = np.hstack(
-            [mean_and_interval(draws) for draws in blueprint.named_effects(effects.flatten(0, 1)).values()]
-        )
+
+    def summarise(chunk: slice, effects: Tensor) -> np.ndarray:
+        return np.hstack([mean_and_interval(each) for each in blueprint.named_effects(effects.flatten(0, 1)).values()])
+
+    run = result.run
+    table = np.vstack(
+        map_effects(summarise, result.reduce(cohort), *population_draws(result), True, run.nodes, run.dtype)
+    )
     frame = pd.DataFrame(table, cohort.ids, [name + end for name in names for end in ("", "_lower", "_upper")])
     frame.insert(0, "visits", cohort.counts.numpy())
     return frame

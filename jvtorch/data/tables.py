@@ -12,6 +12,7 @@ import pandas as pd
 from pandas.api import types
 
 from jvtorch.data import columns
+from jvtorch.data.ordering import sort_rows
 from jvtorch.data.outcomes import read_follow_up
 from jvtorch.data.specification import PICK, Specification, is_latent, source_column
 from jvtorch.data.syntax import variables
@@ -46,7 +47,7 @@ class Tables:
 
     def time_order(self, time: str | None) -> np.ndarray:
         """The visits by subject, then by time."""
-        return np.lexsort([*([self.visits[time]] if time else []), self.owner])
+        return sort_rows(self.owner, [self.visits[time]] if time else [])
 
     def varying(self) -> list[str]:
         """The columns of `visits` that change within some subject."""
@@ -108,8 +109,8 @@ def tidy_tables(
         usable &= ~fault
 
     per_subject = _per_subject(model, frames, table, timing, wanted)
-    keys = [column.cat.codes if columns.is_text(column) else column for _, column in table.items()]
-    order = np.lexsort([*keys, *([table[model.time]] if model.time else []), frames.owner])
+    keys = [table[name] for name in sorted(names, key=lambda name: name == model.time)]
+    order = sort_rows(frames.owner, [key.cat.codes if columns.is_text(key) else key for key in keys])
     order = order[usable[order]]
     counted = {cause: count for cause, count in left_out.items() if count}
     dates = [name for name in dict.fromkeys([*names, *wanted]) if frames.holds_dates(source_column(name))]

@@ -99,7 +99,10 @@ class CohortLikelihood:
 
     def _total(self, coefficients: Coefficients, batches: Iterable[int], rule: Rule, form: Form) -> list[Tensor]:
         chunks = [chunk for batch in batches for chunk in self._chunks[self._dtype][batch]]
-        run, chains = self._kernel or self._choose_kernel(coefficients, chunks[0].subjects), len(coefficients.covariance)
+        run, chains = (
+            self._kernel or self._choose_kernel(coefficients, chunks[0].subjects),
+            len(coefficients.covariance),
+        )
         # The compiled kernel sums over its points in g without storing them.
         points = (form._replace(inner=None) if self.compiled else form).evaluations(len(rule.points))
 
@@ -149,12 +152,16 @@ class CohortLikelihood:
 
     def _grid_total(self, coefficients: Coefficients, batches: int, points: int, form: Form) -> Tensor:
         def evaluate(chunk: Chunk) -> Tensor:
-            return Integrand(form, coefficients, chunk.subjects).log_likelihood(partial(wide_grid, points=points)).sum(1)
+            return (
+                Integrand(form, coefficients, chunk.subjects).log_likelihood(partial(wide_grid, points=points)).sum(1)
+            )
 
         total = torch.zeros_like(coefficients.log_variance)
         work = len(total) * (form.evaluations(points) + int(self.subjects.visits.mean()))
         for batch in range(batches):
-            total = sum(self._map(evaluate, self._split(batch, max(1, 2 * self.call_nodes // work), torch.float64)), total)
+            total = sum(
+                self._map(evaluate, self._split(batch, max(1, 2 * self.call_nodes // work), torch.float64)), total
+            )
         return total
 
 

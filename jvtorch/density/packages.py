@@ -26,7 +26,7 @@ def load_package(path: Path, device: torch.device) -> Package:
     # The public loader wraps this one, and first spends seconds importing the compiler.
     loader = torch._C._aoti.AOTIModelPackageLoader
     # Its single-threaded mode uses no CUDA events, which a CUDA graph could not record.
-    return loader(str(path), "model", True, 1, -1 if device.index is None else device.index).run  # type: ignore[attr-defined]
+    return loader(str(path), "model", True, 1, -1 if device.index is None else device.index).run
 
 
 class _Library:

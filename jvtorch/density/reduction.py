@@ -7,10 +7,11 @@ from torch import Tensor
 
 from jvtorch.density.series import Subjects, Triangles, pad
 from jvtorch.errors import InputError
+from jvtorch.threads import in_threads
 
 RANK_TOLERANCE = 1e-7
 EXACT_FIT_SHARE = 0.01
-BLOCK_ENTRIES = 4_000_000
+BLOCK_ENTRIES = 1_000_000
 
 
 class Reduction(NamedTuple):
@@ -34,20 +35,24 @@ def reduce_visits(
     rows = torch.cat([random, fixed, marker[:, None]], 1)
     starts = counts.cumsum(0) - counts
     triangles, rank = rows.new_zeros(size, q, q + p + 1), counts.new_zeros(size)
-    tails = []
-    for block in length_blocks(counts, rows.shape[1]):
+    blocks = length_blocks(counts, rows.shape[1])
+
+    def split(block: Tensor) -> tuple[Tensor, Tensor]:
         triangles[block], tail, rank[block] = _split(pad(rows, starts[block], counts[block])[0], q)
-        tails.append((block, tail))
+        return tail, torch.linalg.qr(tail[..., :p].flatten(0, 1), mode="r").R
+
+    tails, pooled = zip(*in_threads(split, blocks), strict=True)
 
     # Most fixed terms are random too, or constant within a subject, and so leave nothing over.
-    _, spread, directions = torch.linalg.svd(
-        torch.cat([torch.linalg.qr(tail[..., :p].flatten(0, 1), mode="r").R for _, tail in tails]), full_matrices=False
-    )
+    _, spread, directions = torch.linalg.svd(torch.cat(pooled), full_matrices=False)
     within_basis = directions[spread > RANK_TOLERANCE * len(marker) ** 0.5].T.contiguous()
     width = within_basis.shape[1] + 1
     leftover = rows.new_zeros(size, max(1, min(width, int(counts.max()))), width)
-    for block, tail in tails:
-        triangle = torch.linalg.qr(torch.cat([tail[..., :p] @ within_basis, tail[..., p:]], 2), mode="r").R
+
+    def narrow(tail: Tensor) -> Tensor:
+        return torch.linalg.qr(torch.cat([tail[..., :p] @ within_basis, tail[..., p:]], 2), mode="r").R
+
+    for block, triangle in zip(blocks, in_threads(narrow, tails), strict=True):
         kept = min(triangle.shape[1], leftover.shape[1])
         leftover[block, :kept] = triangle[:, :kept]
 

@@ -1,5 +1,6 @@
 """R-hat, effective sample sizes and Pareto smoothing, from ArviZ, which is imported only when needed."""
 
+import threading
 import warnings
 from typing import Any
 
@@ -8,12 +9,13 @@ import numpy as np
 MAX_R_HAT = 1.01
 MIN_ESS = 400
 MAX_PARETO_K = 0.7
+_filters = threading.Lock()  # the warning filters belong to the whole process
 
 
 def _arviz(function: str, values: np.ndarray, **options: Any) -> Any:
     from arviz_stats.base import array_stats
 
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
+    with _filters, warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         return getattr(array_stats, function)(values, **options)
 

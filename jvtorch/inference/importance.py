@@ -78,7 +78,9 @@ def draw_approximation(target: Target, guide: Transport, draws: int, generator: 
     if first.effective_size > least:
         chosen = first.resample(len(first.weights), generator)
         guide = adapt_transport(guide, first.position[chosen, None], first.gradient[chosen, None], True).transport
-    last = weigh(count, draws, True, lambda found: found.is_clear and found.effective_size > draws / DRAWS_PER_EFFECTIVE)
+    last = weigh(
+        count, draws, True, lambda found: found.is_clear and found.effective_size > draws / DRAWS_PER_EFFECTIVE
+    )
     return Approximation(last.position[last.resample(draws, generator)], last.pareto_k)
 
 
