@@ -35,9 +35,9 @@ def tail_polynomial(degree: int, stretch: float) -> tuple[np.ndarray, float]:
 
 
 if __name__ == "__main__":
-    for components in (4, 8):
+    for components in (6, 8):
         weights, slopes, error = sigmoid_mixture(components)
         print(f"{components} components, weighted error {error:.1e}")
         print(tuple(zip(weights.round(13).tolist(), slopes.round(13).tolist(), strict=True)))
-    coefficients, error = tail_polynomial(degree=5, stretch=0.3)
-    print(f"normal tail, relative error {error:.1e}\n{tuple(coefficients.round(10).tolist())}")
+    coefficients, error = tail_polynomial(degree=7, stretch=0.3)
+    print(f"normal tail, relative error {error:.1e}\n{tuple(coefficients.round(9).tolist())}")

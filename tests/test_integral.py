@@ -165,17 +165,14 @@ def test_the_full_model_runs_under_pyros_own_algorithms(small):
     assert np.mean(losses[-10:]) < 0.9 * np.mean(losses[:3])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "precise", "tolerance"),
-    [(torch.float32, False, 1.5e-4), (torch.float32, True, 2e-5), (torch.float64, False, 5e-7)],
-)
-def test_expected_sigmoid_is_relatively_accurate_in_the_tails(dtype, precise, tolerance):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 5e-7)])
+def test_expected_sigmoid_is_relatively_accurate_in_the_tails(dtype, tolerance):
     for variance in (1e-8, 0.3, 4, 30, 400):
         for mean in (-60, -20, -7, -1, 0, 2, 15):
             z = np.linspace(-25, 25, 50_001)
             terms = special.log_expit(mean + variance**0.5 * z) + stats.norm.logpdf(z)
             expected = np.log(integrate.trapezoid(np.exp(terms), z))
-            found = log_expected_sigmoid(torch.tensor(mean, dtype=dtype), torch.tensor(variance, dtype=dtype), precise)
+            found = log_expected_sigmoid(torch.tensor(mean, dtype=dtype), torch.tensor(variance, dtype=dtype))
             assert float(found) == pytest.approx(expected, abs=tolerance)
 
 

@@ -128,6 +128,23 @@ def test_the_sampled_quadrature_check_and_the_head_start_equal_the_whole(large, 
     assert (target.exact_log_likelihood(position) - sampled).std() < 0.01
 
 
+@pytest.mark.parametrize("case", ["hrs_like", "ordinal"])
+def test_float32_would_pass_the_quadrature_check_of_a_million_subjects(case):
+    size, is_hrs = 2000, case == "hrs_like"
+    visits = jv.examples.hrs_like(size) if is_hrs else cohort(case, size)
+    _, target, start = posterior_of(jv.examples.HRS_MODEL if is_hrs else CASES[case].model, visits)
+    noise = torch.randn(10, len(start), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    population = target.structure.parametrisation.constrain(mode.find_mode(target, start).approximation.colour(noise))[
+        0
+    ]
+    values = []
+    for double in (False, True):
+        target.likelihood.use(cohort_likelihood.Quadrature(double, 11, 11), 2, False)
+        values.append(target.log_likelihood(population))
+    # The error grows with the subjects, and the posterior's width shrinks with their root.
+    assert (values[0] - values[1]).std() * (10**6 / size) ** 0.5 < posterior.TOLERANCE
+
+
 def test_a_graph_is_kept_only_if_it_reproduces_the_function(monkeypatch):
     def function(value):
         return value + 1, 2 * value

@@ -99,9 +99,7 @@ class Integrand:
     def likelihood_of(self, observed: Tensor) -> Likelihood:
         """The likelihood of any outcomes, as `Family.observe` gives them."""
         assert self.form.likelihood is not None
-        likelihood = self.form.likelihood(observed.to(self.dtype), self.coefficients.ancillary, self.form.inner)
-        likelihood.precise = self.form.precise
-        return likelihood
+        return self.form.likelihood(observed.to(self.dtype), self.coefficients.ancillary, self.form.inner)
 
     def node(self, deviation: Tensor) -> Node:
         """Factor M at u = mu + deviation."""

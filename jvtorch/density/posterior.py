@@ -27,8 +27,6 @@ FINENESS = (11, 15, 21, 31, 47, 95)  # of the rules in g and in b, which have a 
 MOST_POINTS = 1000  # for each node in u: a finer rule would never finish
 TOLERANCE = 0.05  # for the SD, across draws, of the quadrature's error in the log likelihood
 COMPILE_UP_TO_TERMS = 5
-# Over so many subjects the short logistic mixture's error of 1e-4 adds up, and no number of nodes would cure it.
-PRECISE_FROM_SUBJECTS = 60_000
 
 
 class Posterior:
@@ -52,7 +50,6 @@ class Posterior:
         self.structure, self.prior = to_device((structure, prior), device)
         self.dimension, self.size = sum(structure.parametrisation.sizes), len(subjects.visits)
         self.quadrature_error = math.nan
-        structure = structure._replace(precise=self.size >= PRECISE_FROM_SUBJECTS)
         self.likelihood = cohort_likelihood(structure, subjects, device, announce, shared)
         self.ladder, self.fineness = EXACT_LADDER if prior is None else LADDER, FINENESS[0]
         self.use_rung(0)

@@ -31,7 +31,6 @@ class Form(NamedTuple):
     truncated: bool = False  # whether entry may be delayed
     inner: Points | None = None  # nodes in g
     bends: Bends | None = None
-    precise: bool = False  # see `Likelihood`
 
     @property
     def points(self) -> int:
@@ -65,7 +64,6 @@ class Structure(NamedTuple):
     within_basis: Tensor | None  # (p, r), where the visits are `Triangles`
     predictor: Predictor | None
     fineness: int = 11  # the rules in g and in b are about as exact as so many nodes in u
-    precise: bool = False  # see `Likelihood`
 
     def form(self, fineness: int | None = None) -> Form:
         """The integrand's form."""
@@ -84,8 +82,7 @@ class Structure(NamedTuple):
             axes = axes[singular > 1e-10]
             bends = Bends(directions, axes, normal_rule(len(axes), nodes + 4 * (len(axes) == 1)))
         inner = normal_rule(1, nodes) if family.likelihood.adaptive and any(predictor.curves.has_slopes) else None
-        precise = self.precise and family.likelihood.mixes
-        return Form(*marker[:3], family.likelihood, predictor.curves, family.truncated, inner, bends, precise)
+        return Form(*marker[:3], family.likelihood, predictor.curves, family.truncated, inner, bends)
 
     def coefficients(self, population: Population) -> Coefficients:
         """Arrange a batch of population parameters for the integrand."""

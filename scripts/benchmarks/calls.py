@@ -15,7 +15,6 @@ import torch
 import jvtorch as jv
 from benchmarks.common import QUIET, SHARED, Meter, paper_cohort, peak_megabytes, show, write_config
 from jvtorch.data.cohort import read_cohort
-from jvtorch.density.posterior import PRECISE_FROM_SUBJECTS
 
 MODEL = jv.examples.PAPER_MODEL
 GROWTH_TARGET = 12  # times the time, for ten times the subjects
@@ -69,14 +68,13 @@ def _warm_up(scratch: Path) -> None:
         MODEL.fit(visits, method=method, compile=True, **QUIET).report(scratch / "report.html")
 
 
-def _compile_for(model: jv.JointModel, subjects: int) -> None:
-    model.fit(paper_cohort(np.full(min(subjects, PRECISE_FROM_SUBJECTS), 3), 0), method="svi", **QUIET)
+def _compile_for(model: jv.JointModel) -> None:
+    model.fit(paper_cohort(np.full(500, 4), 0), method="svi", compile=True, **QUIET)
 
 
 def by_size(sizes: list[int], scratch: Path) -> None:
     """Every call at each size, with 8 visits a subject."""
     _warm_up(scratch)
-    _compile_for(MODEL, max(sizes))
     seed = secrets.randbits(16)
     tables = {size: time_calls(MODEL, paper_cohort(np.full(size, 8), seed), scratch) for size in sizes}
     table = pd.concat(tables, axis=1)
@@ -124,7 +122,7 @@ def by_family(sizes: list[int], methods: list[str]) -> None:
 
 def biobank(subjects: int, method: str) -> None:
     """One large fit with its checks and subject effects, and the peak memory of all three."""
-    _compile_for(MODEL, subjects)
+    _compile_for(MODEL)
     meter, visits = Meter(), paper_cohort(np.full(subjects, 8), secrets.randbits(16))
     before, peaks = peak_megabytes(reset=True), []
     fit = meter(f"fit by {method}", lambda: MODEL.fit(visits, method=method, **QUIET))
@@ -142,7 +140,7 @@ def uneven() -> None:
     """One very long series among many short ones, with rows reduced once and at each evaluation."""
     meter = Meter()
     for name, model in {"": MODEL, ", variance covariate": MODEL.replace(variance="t")}.items():
-        _compile_for(model, 100_000)
+        _compile_for(model)
         for shape, counts in {"100,000 x 4": [4] * 100_000, "and one x 20,000": [4] * 100_000 + [20_000]}.items():
             meter(shape + name, partial(model.fit, paper_cohort(np.array(counts), 1), method="svi", **QUIET))
     show("SVI with one long series", meter.table())
@@ -150,7 +148,7 @@ def uneven() -> None:
 
 def cores(subjects: int) -> None:
     """HMC on one thread and on two."""
-    _compile_for(MODEL, subjects)
+    _compile_for(MODEL)
     meter, visits = Meter(), paper_cohort(np.full(subjects, 8), 1)
     for turn, threads in enumerate((2, 1, 2), 1):
         torch.set_num_threads(threads)

@@ -27,8 +27,6 @@ class Likelihood:
     """p(w | g) for some subjects. Tensors end in (chains, nodes, subjects), as in `Integrand`."""
 
     adaptive: ClassVar[bool] = False  # whether `log_expected` needs nodes in g
-    mixes: ClassVar[bool] = False  # whether `log_expected` takes the logistic as a mixture
-    precise = False  # whether float32 nodes should take the finer of two mixtures
 
     def __init__(self, observed: Tensor, ancillary: Tensor | None, inner: Points | None) -> None:
         """`observed` (rows, subjects) comes from `Family.observe`; `ancillary` is (chains, a), in float64."""

@@ -12,13 +12,11 @@ from jvtorch.density.families.logistic import draw_given_success, log_expected_s
 
 
 class _Logistic(Likelihood):
-    mixes = True
-
     def log_density(self, linear: Tensor) -> Tensor:
         return torch.nn.functional.logsigmoid(self.observed[0] * linear)
 
     def log_expected(self, mean: Tensor, variance: Tensor) -> Tensor:
-        return log_expected_sigmoid(self.observed[0] * mean, variance, self.precise)
+        return log_expected_sigmoid(self.observed[0] * mean, variance)
 
     def draw_predictor(self, mean: Tensor, variance: Tensor, uniforms: Tensor) -> Tensor:
         return self.observed[0] * draw_given_success(self.observed[0] * mean, variance, uniforms)

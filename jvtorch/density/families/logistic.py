@@ -1,8 +1,9 @@
 """The logistic function averaged over a normal distribution.
 
 The sigmoid is written as a mixture of normal CDFs, each of which integrates exactly. The constants come
-from `scripts/fit_logistic_constants.py`. The result's relative error is 1e-4 in float32 and 3e-7 in
-float64, at any variance and in both tails, down to where the probability underflows.
+from `scripts/fit_logistic_constants.py`. The result's relative error is 6e-6 in float32 and 3e-7 in
+float64, at any variance and in both tails, down to where the probability underflows. Fewer terms would not do for
+a million subjects, whose errors add up.
 """
 
 import math
@@ -14,10 +15,12 @@ from torch import Tensor
 # (weight, slope) of each normal CDF.
 MIXTURES = {
     torch.float32: (
-        (0.2574125011522, 0.8984355525789),
-        (0.525778060503, 0.5894383413119),
-        (0.2022306049219, 0.3991540652917),
-        (0.0145788334229, 0.27820984166),
+        (0.0787601030858, 1.0548665751635),
+        (0.3540211885147, 0.7486914236911),
+        (0.3796989902422, 0.5423818156344),
+        (0.1610964565897, 0.4009799490558),
+        (0.0255635478205, 0.3028837990676),
+        (0.0008597137471, 0.2302993331093),
     ),
     torch.float64: (
         (0.0231015387834, 1.1864624743418),
@@ -31,14 +34,23 @@ MIXTURES = {
     ),
 }
 TAIL_STRETCH = 0.3
-TAIL_POLYNOMIAL = (0.1201115329, 0.1133475633, 0.1457512798, -0.0198222857, 0.2185452539, -0.077929912)
+TAIL_POLYNOMIAL = (
+    0.119623263,
+    0.120845523,
+    0.099347172,
+    0.130416286,
+    -0.057167031,
+    0.210118013,
+    -0.159378081,
+    0.036194799,
+)
 # Past these, a tail is below 1e-28 or 1e-280; going on would only produce slow subnormal numbers.
 FARTHEST = {torch.float32: 11.0, torch.float64: 36.0}
 
 
-def _mixture(like: Tensor, precise: bool = False) -> Tensor:
+def _mixture(like: Tensor) -> Tensor:
     """The weights and the slopes, (2, terms, 1, ...)."""
-    rows = MIXTURES[torch.float64 if precise else like.dtype]
+    rows = MIXTURES[like.dtype]
     if like.device.type == "cpu":
         table = like.new_tensor(rows)
     else:  # a copy from the host would wait for the device
@@ -66,12 +78,12 @@ def log_normal_cdf(score: Tensor) -> Tensor:
     return log_tail.where(score <= 0, (1 - log_tail.clamp(min=-60).exp()).log())
 
 
-def _value_and_slopes(mean: Tensor, variance: Tensor, precise: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _value_and_slopes(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # F(m, v) = exp(m + v / 2) F(-m - v, v) moves the far lower tail to where the mixture is accurate.
     tilt = mean + 0.5 * variance
     reflect = tilt < 0
     centre = torch.where(reflect, -mean - variance, mean)
-    weight, slope = _mixture(centre, precise)
+    weight, slope = _mixture(centre)
     scale = 1 / (variance + slope**-2).sqrt()
     distance = (centre.abs() * scale).clamp(max=FARTHEST[mean.dtype])
     bell = (-0.5 * distance.square()).exp()
@@ -92,21 +104,21 @@ class _LogExpectedSigmoid(torch.autograd.Function):
     """Closed-form derivatives reuse the value's exponentials, at a fraction of autograd's cost."""
 
     @staticmethod
-    def forward(context: Any, mean: Tensor, variance: Tensor, precise: bool) -> Tensor:
-        value, by_mean, by_variance = _value_and_slopes(mean, variance, precise)
+    def forward(context: Any, mean: Tensor, variance: Tensor) -> Tensor:
+        value, by_mean, by_variance = _value_and_slopes(mean, variance)
         context.save_for_backward(by_mean, by_variance)
         return value
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
         by_mean, by_variance = context.saved_tensors
-        return upstream * by_mean, upstream * by_variance, None
+        return upstream * by_mean, upstream * by_variance
 
 
-def log_expected_sigmoid(mean: Tensor, variance: Tensor, precise: bool = False) -> Tensor:
-    """log E[sigmoid(g)] for g ~ Normal(mean, variance), elementwise. `precise` takes float64's mixture."""
-    return _LogExpectedSigmoid.apply(*torch.broadcast_tensors(mean, variance), precise)
+def log_expected_sigmoid(mean: Tensor, variance: Tensor) -> Tensor:
+    """log E[sigmoid(g)] for g ~ Normal(mean, variance), elementwise."""
+    return _LogExpectedSigmoid.apply(*torch.broadcast_tensors(mean, variance))
 
 
 def draw_given_success(mean: Tensor, variance: Tensor, uniforms: Tensor) -> Tensor:

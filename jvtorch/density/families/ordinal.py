@@ -20,8 +20,6 @@ LOG_GAP_SD = 1.5
 class _Interval(Likelihood):
     """g plus logistic noise lies between two cutpoints, of which the first is zero."""
 
-    mixes = True
-
     def __init__(self, observed: Tensor, ancillary: Tensor | None, inner: Points | None) -> None:
         super().__init__(observed, ancillary, inner)
         assert ancillary is not None
@@ -42,7 +40,7 @@ class _Interval(Likelihood):
         return self._between(logsigmoid, linear)
 
     def log_expected(self, mean: Tensor, variance: Tensor) -> Tensor:
-        return self._between(lambda shifted: log_expected_sigmoid(shifted, variance, self.precise), mean)
+        return self._between(lambda shifted: log_expected_sigmoid(shifted, variance), mean)
 
 
 class Ordinal(Family):
