@@ -3,7 +3,8 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
+from itertools import islice, product
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ from jvtorch.threads import in_threads
 # On a CPU a call's arrays should stay in cache; a GPU wants them large.
 BATCH_SUBJECTS = {"cpu": 4096, "cuda": 65_536}
 CPU_CHUNK_SUBJECTS, CPU_CALL_NODES = 1024, 100_000
+CPU_COMPILED_NODES = 35_000  # with less to pay for each call, the compiled kernel can keep to a core's own cache
+THREAD_CHAINS = 16  # the most in one thread's piece of work
 GRID_FROM_BATCHES, GRID_SHARE = 3, 1 / 64  # from so many minibatches, the wide grid takes this share of them
 GPU_BYTES_PER_NODE = 4000  # autograd's arrays in float64, and a CUDA graph's copy of them
 
@@ -97,30 +100,21 @@ class CohortLikelihood:
         """What `kernel` gives, for one minibatch or for all."""
         return self._total(coefficients, range(self.batches) if batch is None else [batch], *self._rules)
 
-    def _total(self, coefficients: Coefficients, batches: Iterable[int], rule: Rule, form: Form) -> list[Tensor]:
+    def _total(self, coefficients: Coefficients, batches: Iterable[int], rule: Rule, form: Form) -> Sequence[Tensor]:
         chunks = [chunk for batch in batches for chunk in self._chunks[self._dtype][batch]]
-        run, chains = (
-            self._kernel or self._choose_kernel(coefficients, chunks[0].subjects),
-            len(coefficients.covariance),
-        )
+        run, on_cpu = self._kernel or self._choose_kernel(coefficients, chunks[0].subjects), self.device.type == "cpu"
         # The compiled kernel sums over its points in g without storing them.
         points = (form._replace(inner=None) if self.compiled else form).evaluations(len(rule.points))
+        nodes = CPU_COMPILED_NODES if self.compiled and on_cpu else self.call_nodes
 
-        def evaluate(call: tuple[Subjects, slice]) -> Sequence[Tensor]:
-            return run(map_tensors(itemgetter(call[1]), coefficients), call[0], rule, form)
+        def evaluate(piece: tuple[Coefficients, Chunk]) -> Sequence[Tensor]:
+            block, (subjects, padding) = piece
+            groups = _even_groups(block, nodes // ((points + padding) * len(subjects.visits)))
+            return _join([run(group, subjects, rule, form) for group in groups])
 
-        calls = [
-            (subjects, group)
-            for subjects, padding in chunks
-            for group in _even_groups(chains, self.call_nodes // ((points + padding) * len(subjects.visits)))
-        ]
-        totals: list[Tensor] = []
-        for (_, group), results in zip(calls, self._map(evaluate, calls), strict=True):
-            if len(calls) == 1:
-                return list(results)
-            totals = totals or [each.new_zeros(chains, *each.shape[1:]) for each in results]
-            torch._foreach_add_([each[group] for each in totals], results)
-        return totals
+        blocks = _even_groups(coefficients, THREAD_CHAINS) if on_cpu else [coefficients]
+        results = self._map(evaluate, product(blocks, chunks))
+        return _join([reduce(_add, islice(results, len(chunks))) for _ in blocks])
 
     def _choose_kernel(self, coefficients: Coefficients, subjects: Subjects) -> Function:
         self._kernel = kernel
@@ -165,6 +159,18 @@ class CohortLikelihood:
         return total
 
 
-def _even_groups(count: int, most: int) -> list[slice]:
+def _even_groups(coefficients: Coefficients, most: int) -> list[Coefficients]:
+    """Split the chains."""
+    count = len(coefficients.covariance)
+    if count <= max(1, most):
+        return [coefficients]
     size = math.ceil(count / math.ceil(count / max(1, most)))
-    return [slice(start, start + size) for start in range(0, count, size)]
+    return [map_tensors(itemgetter(slice(start, start + size)), coefficients) for start in range(0, count, size)]
+
+
+def _join(groups: list[Sequence[Tensor]]) -> Sequence[Tensor]:
+    return groups[0] if len(groups) == 1 else [torch.cat(parts) for parts in zip(*groups, strict=True)]
+
+
+def _add(left: Sequence[Tensor], right: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_add(list(left), list(right))
