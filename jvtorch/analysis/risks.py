@@ -52,10 +52,10 @@ class _Forecaster:
             since, by = exposure.T
             return [-(self.log_survival(by) - self.log_survival(since)).clamp(max=0).expm1() + 0.0]
         if self.family.kind == "event":
-            return [self.log_probability(1, exposure).double().exp().clamp(max=1)]
+            return [self.log_probability(1, exposure).exp()]
         if self.family.classes:
             chances = torch.stack([self.log_probability(code, exposure) for code in range(self.family.classes)])
-            return list(chances.double().softmax(0))
+            return list(chances.softmax(0))
         return [self.expected(exposure)]
 
 
@@ -77,9 +77,7 @@ def risks(
             for level in result.blueprint.encoding.outcome_levels
             for end in ("", "_lower", "_upper")
         ]
-    # A survival risk is a small difference of two logs, and an expectation may overflow.
-    dtype = result.run.dtype if family.kind in ("event", "ordinal", "nominal") else torch.float64
-    rule = stretched_rule(nodes, PLACEMENT_STEPS, dtype)
+    rule = stretched_rule(nodes, PLACEMENT_STEPS, torch.float64)
 
     def summarise(chunk: slice, integrand: Integrand) -> np.ndarray:
         quantities = _Forecaster(family, integrand, rule).quantities(exposure[chunk].nan_to_num(1))
@@ -87,7 +85,7 @@ def risks(
 
     reduced = reduced._replace(subjects=reduced.subjects.select(rows))
     population = result.population(enough(RISK_DRAWS, result.data.subjects))
-    table = np.vstack(map_integrands(summarise, reduced, population, nodes, dtype=dtype))
+    table = np.vstack(map_integrands(summarise, reduced, population, nodes))
     table[(cohort.covariates[rows].isnan().any(1) | exposure.isnan().any(1)).numpy()] = np.nan
     frame = pd.DataFrame(table, cohort.ids if owner is None else cohort.ids[owner], names)
     if window is not None:

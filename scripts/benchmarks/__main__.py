@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks import calls, gpu, peers, variational
 from benchmarks.common import ROOT
+from jvtorch.examples import CASES
 
 PARTS = ("peers", "calls", "shapes", "families", "svi", "biobank", "uneven", "cores", "gpu")
 
@@ -25,6 +26,7 @@ def main() -> None:
     )
     parser.add_argument("part", nargs="?", choices=PARTS, default="peers")
     parser.add_argument("--cases", nargs="+", choices=peers.TARGETS, default=list(peers.TARGETS)[:2])
+    parser.add_argument("--families", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
     python = ROOT / ".venv-peers/bin/python"
     parser.add_argument("--peer-python", type=Path, default=python if python.exists() else sys.executable)
@@ -46,11 +48,11 @@ def main() -> None:
             ],
             "calls": lambda: calls.by_size(sizes, scratch),
             "shapes": lambda: calls.by_shape(scratch),
-            "families": lambda: calls.by_family(sizes, options.methods or ["ml", "svi", "hmc"]),
-            "svi": lambda: variational.compare(scratch),
+            "families": lambda: calls.by_family(options.families, sizes, options.methods or ["ml", "svi", "hmc"]),
+            "svi": lambda: variational.compare(options.subjects or [20_000], scratch),
             "biobank": lambda: calls.biobank(million, (options.methods or ["svi"])[0]),
             "uneven": calls.uneven,
-            "cores": lambda: calls.cores((options.subjects or [50_000])[0]),
+            "cores": lambda: calls.cores((options.subjects or [100_000])[0]),
             "gpu": lambda: gpu.run(million, options.peer_python, scratch),
         }[options.part]()
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 import jvtorch as jv
 from benchmarks.common import QUIET, SHARED, Meter, paper_cohort, peak_megabytes, show, write_config
 from jvtorch.data.cohort import read_cohort
+from jvtorch.density.compiled import cache_directory
 
 MODEL = jv.examples.PAPER_MODEL
 GROWTH_TARGET = 12  # times the time, for ten times the subjects
@@ -69,7 +71,7 @@ def _warm_up(scratch: Path) -> None:
 
 
 def _compile_for(model: jv.JointModel) -> None:
-    model.fit(paper_cohort(np.full(500, 4), 0), method="svi", compile=True, **QUIET)
+    model.fit(paper_cohort(np.full(500, 4), 0), method="svi", compile=True, **QUIET).summary()
 
 
 def by_size(sizes: list[int], scratch: Path) -> None:
@@ -103,19 +105,20 @@ def by_shape(scratch: Path) -> None:
     show(f"Each call by the shape of the series, seed {seed}", pd.concat(tables, axis=1))
 
 
-def by_family(sizes: list[int], methods: list[str]) -> None:
-    """Each family and structure. Compiling is timed apart, where a size calls for it."""
+def by_family(cases: list[str], sizes: list[int], methods: list[str]) -> None:
+    """Each family and structure. A fit that had to compile is timed again."""
     seed, tables = secrets.randbits(16), {}
     for size in sizes:
         meter = Meter()
-        for case, (model, _) in jv.examples.CASES.items():
-            visits = jv.examples.cohort(case, size, seed)
-            for method in methods:
-                if meter(
-                    f"{case} by {method}", fit := partial(model.fit, visits, method=method, **QUIET)
-                ).result.run.compiled:
-                    meter.rows[f"{case} by {method}, first"] = meter.rows[f"{case} by {method}"]
-                    meter(f"{case} by {method}", fit)
+        for case, method in product(cases, methods):
+            name, kernels = f"{case} by {method}", set(cache_directory().glob("*.pt2"))
+            call = partial(
+                jv.examples.CASES[case].model.fit, jv.examples.cohort(case, size, seed), method=method, **QUIET
+            )
+            fit = meter(name, call)
+            if set(cache_directory().glob("*.pt2")) != kernels:
+                meter(name, call)
+            meter.rows[name]["converged"] = float(fit.converged)
         tables[size] = meter.table()
     show(f"Each family and structure by subjects, seed {seed}", pd.concat(tables, axis=1))
 
@@ -147,13 +150,16 @@ def uneven() -> None:
 
 
 def cores(subjects: int) -> None:
-    """HMC on one thread and on two."""
+    """Each heavy call on one thread and on two, which give the same numbers."""
     _compile_for(MODEL)
-    meter, visits = Meter(), paper_cohort(np.full(subjects, 8), 1)
-    for turn, threads in enumerate((2, 1, 2), 1):
+    seconds, visits = {}, paper_cohort(np.full(subjects, 8), secrets.randbits(16))
+    for threads in (1, 2):
         torch.set_num_threads(threads)
-        fit = meter(name := f"run {turn}, {threads} threads", partial(MODEL.fit, visits, device="cpu", **QUIET))
-        meter.rows[name] |= {"draws": len(fit.draws), "nodes": fit.result.run.nodes}
-    table = meter.table()
-    gain = table["s"].iloc[1] / table["s"].iloc[::2].mean()
-    show(f"HMC on {subjects:,} subjects: two threads give {gain:.2f} times one; the target is {CORES_TARGET}", table)
+        meter = Meter()
+        for method in ("svi", "hmc"):
+            fit = meter(f"fit by {method}", partial(MODEL.fit, visits, method=method, device="cpu", **QUIET))
+        for call in (fit.subject_effects, fit.check, fit.loo):
+            meter(call.__name__, call)
+        seconds[threads] = meter.table()["s"]
+    table = pd.DataFrame(seconds).assign(gain=seconds[1] / seconds[2])
+    show(f"Seconds by threads for {subjects:,} subjects; the target is a gain of {CORES_TARGET}", table)

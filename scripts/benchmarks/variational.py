@@ -1,5 +1,7 @@
 """SVI beside our own HMC, and beside Pyro's AutoNormal on the full model."""
 
+import secrets
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,18 +39,25 @@ def auto_normal(model: jv.JointModel, visits: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def compare(scratch: Path) -> None:
-    """On the HRS-like cohort, on one thread. Errors are against HMC's posterior."""
+def compare(sizes: list[int], scratch: Path) -> None:
+    """On the HRS-like cohort and on larger ones of its kind, on one thread. Errors are against HMC's posterior."""
     torch.set_num_threads(1)
-    meter, model, visits = Meter(), peers_model("hrs_like"), jv.read(case_file("hrs_like", scratch))
-    model.fit(visits, method="svi", **QUIET)
-    exact = meter("hmc", lambda: model.fit(visits, **QUIET).summary())
-    found = {
-        "svi": meter("svi", lambda: model.fit(visits, method="svi", **QUIET).summary()),
-        "AutoNormal": meter("AutoNormal", lambda: auto_normal(model, visits)),
-    }
-    for name, table in found.items():
-        meter.rows[name]["worst mean, in SDs"] = ((table["mean"] - exact["mean"]).abs() / exact["sd"]).max()
-        meter.rows[name]["least SD ratio"] = (table["sd"] / exact["sd"]).min()
+    model, tables = peers_model("hrs_like"), {}
+    cohorts = {"hrs_like": jv.read(case_file("hrs_like", scratch))}
+    cohorts |= {f"{size:,}": jv.examples.hrs_like(size, secrets.randbits(16)) for size in sizes}
+    model.fit(cohorts["hrs_like"], method="svi", **QUIET)
+    for label, visits in cohorts.items():
+        meter = Meter()
+        found = {
+            name: meter(name, partial(model.fit, visits, method=name, **QUIET)).summary() for name in ("hmc", "svi")
+        }
+        if label == "hrs_like":
+            found["AutoNormal"] = meter("AutoNormal", partial(auto_normal, model, visits))
+        exact = found.pop("hmc")
+        for name, table in found.items():
+            meter.rows[name]["share of HMC's time"] = meter.rows[name]["s"] / meter.rows["hmc"]["s"]
+            meter.rows[name]["worst mean, in SDs"] = ((table["mean"] - exact["mean"]).abs() / exact["sd"]).max()
+            meter.rows[name]["least SD ratio"] = (table["sd"] / exact["sd"]).min()
+        tables[label] = meter.table()
     targets = f"{SHARE_OF_HMC_TARGET} of HMC's time, and {TIMES_AUTONORMAL_TARGET} times faster than AutoNormal"
-    show(f"SVI on hrs_like; the targets are {targets}", meter.table())
+    show(f"SVI; the targets are {targets}", pd.concat(tables))

@@ -58,15 +58,13 @@ def _mixture(like: Tensor) -> Tensor:
     return table.view(-1, 2).T.reshape(2, -1, *[1] * like.dim())
 
 
-def _normal_tail(distance: Tensor, bell: Tensor) -> Tensor:
-    """Phi(-distance) for distance >= 0, given bell = exp(-distance^2 / 2)."""
-    if distance.dtype == torch.float64:
-        return 0.5 * torch.erfc(distance * math.sqrt(0.5))
+def _tail_over_bell(distance: Tensor) -> Tensor:
+    """Phi(-distance) / exp(-distance^2 / 2) for distance >= 0, to float32's precision."""
     t = 1 / (1 + TAIL_STRETCH * distance)
     polynomial = TAIL_POLYNOMIAL[-1] * t
     for coefficient in TAIL_POLYNOMIAL[-2::-1]:
         polynomial = (polynomial + coefficient) * t
-    return bell * polynomial
+    return polynomial
 
 
 def log_normal_cdf(score: Tensor) -> Tensor:
@@ -74,30 +72,33 @@ def log_normal_cdf(score: Tensor) -> Tensor:
     if score.dtype == torch.float64:
         return torch.special.log_ndtr(score)
     distance = score.where(score > 0, -score)
-    log_tail = _normal_tail(distance, torch.ones_like(score)).log() - 0.5 * score.square()
+    log_tail = _tail_over_bell(distance).log() - 0.5 * score.square()
     return log_tail.where(score <= 0, (1 - log_tail.clamp(min=-60).exp()).log())
 
 
-def _value_and_slopes(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _value_and_slopes(mean: Tensor, variance: Tensor, with_slopes: bool) -> list[Tensor]:
     # F(m, v) = exp(m + v / 2) F(-m - v, v) moves the far lower tail to where the mixture is accurate.
     tilt = mean + 0.5 * variance
     reflect = tilt < 0
     centre = torch.where(reflect, -mean - variance, mean)
     weight, slope = _mixture(centre)
-    scale = 1 / (variance + slope**-2).sqrt()
-    distance = (centre.abs() * scale).clamp(max=FARTHEST[mean.dtype])
-    bell = (-0.5 * distance.square()).exp()
-    tail = (weight * _normal_tail(distance, bell)).sum(0)
-    density = weight / math.sqrt(2 * math.pi) * bell * scale
+    scale = (variance + slope**-2).rsqrt()
+    distance, is_double = (centre.abs() * scale).clamp(max=FARTHEST[mean.dtype]), mean.dtype == torch.float64
+    bell = (-0.5 * distance.square()).exp() if with_slopes or not is_double else distance.new_ones(())
+    tails = 0.5 * torch.erfc(distance * math.sqrt(0.5)) if is_double else bell * _tail_over_bell(distance)
+    tail = (weight * tails).sum(0)
     probability = torch.where(centre < 0, tail, 1 - tail)
-    inverse = 1 / probability
+    value = probability.log() + tilt.clamp(max=0)
+    if not with_slopes:
+        return [value]
+    density, inverse = weight / math.sqrt(2 * math.pi) * bell * scale, 1 / probability
     by_mean = density.sum(0) * inverse
     by_variance = -0.5 * centre * (density * scale.square()).sum(0) * inverse
-    return (
-        probability.log() + tilt.clamp(max=0),
+    return [
+        value,
         torch.where(reflect, 1 - by_mean, by_mean),
         torch.where(reflect, 0.5 - by_mean + by_variance, by_variance),
-    )
+    ]
 
 
 class _LogExpectedSigmoid(torch.autograd.Function):
@@ -105,8 +106,8 @@ class _LogExpectedSigmoid(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, mean: Tensor, variance: Tensor) -> Tensor:
-        value, by_mean, by_variance = _value_and_slopes(mean, variance)
-        context.save_for_backward(by_mean, by_variance)
+        value, *slopes = _value_and_slopes(mean, variance, any(context.needs_input_grad))
+        context.save_for_backward(*slopes)
         return value
 
     @staticmethod
