@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from benchmarks.common import write_config
+from benchmarks.common import paper_cohort, write_config
 from helpers import assert_matches, posterior_of, quick
 
 import jvtorch as jv
@@ -103,10 +103,7 @@ def test_sorting_in_blocks_equals_one_sort(size, monkeypatch):
 
 def test_a_long_series_pads_few_others_after_a_fit():
     counts = np.r_[[3] * 700, 3000, [3] * 700]
-    design = pd.DataFrame({"id": np.repeat(np.arange(len(counts)), counts)}).assign(t=lambda frame: frame.index % 5)
-    blueprint, target, start = posterior_of(
-        PAPER_MODEL.replace(variance="t"), PAPER_MODEL.simulate(design, jv.examples.PAPER_VALUES, seed=0)
-    )
+    blueprint, target, start = posterior_of(PAPER_MODEL.replace(variance="t"), paper_cohort(counts, 0))
     reduced = Reduced(target.structure, target.likelihood.subjects, 0, 0.0)
     population = blueprint.maps.constrain(start.expand(10, -1))[0]
     shapes = map_integrands(lambda _, each: each.subjects.series.mask.shape, reduced, population, 11)
@@ -143,6 +140,18 @@ def test_float32_would_pass_the_quadrature_check_of_a_million_subjects(case):
         values.append(target.log_likelihood(population))
     # The error grows with the subjects, and the posterior's width shrinks with their root.
     assert (values[0] - values[1]).std() * (10**6 / size) ** 0.5 < posterior.TOLERANCE
+
+
+@pytest.mark.slow
+def test_the_compiled_kernel_keeps_its_precision_over_a_very_long_series():
+    _, target, start = posterior_of(PAPER_MODEL.replace(variance="t"), paper_cohort(np.r_[[4] * 100, 20_000], 1))
+    target.compile_from = 0
+    target.use_rung(0)
+    noise = torch.randn(10, len(start), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    position = mode.find_mode(target, start).approximation.colour(noise)
+    found = target.log_likelihood(target.structure.parametrisation.constrain(position)[0])
+    assert target.compiled
+    assert (found - target.exact_log_likelihood(position)).std() < 0.004
 
 
 def test_a_graph_is_kept_only_if_it_reproduces_the_function(monkeypatch):

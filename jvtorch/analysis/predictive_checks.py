@@ -22,7 +22,7 @@ from jvtorch.density.parameters import Population
 from jvtorch.density.quadrature import Rule, stretched_rule
 from jvtorch.result import Result
 
-REPLICATES = 200
+REPLICATES, USUAL_VISITS = 200, 10  # a longer series counts as several subjects
 OVERLAID, OVERLAY_BINS = 30, 40
 # A check fails only if it is extreme both by rank and by distance, so that a true model seldom fails any.
 EXTREME_P, EXTREME_DISTANCE = 0.01, 3.3
@@ -43,7 +43,7 @@ Rows = dict[str, float]
 
 def posterior_checks(result: Result, cohort: Cohort, seed: int) -> Checks:
     """All the checks of a fit."""
-    blueprint, population = result.blueprint, result.population(enough(REPLICATES, result.data.subjects))
+    blueprint, population = result.blueprint, result.population(_replicates(cohort))
     p_values, pairs = torch.zeros_like(cohort.outcome), []
     with seeded(seed) as random:
         simulator = Simulator(blueprint.without_outcome(), cohort, random)
@@ -65,7 +65,7 @@ def posterior_checks(result: Result, cohort: Cohort, seed: int) -> Checks:
 def prior_checks(blueprint: Blueprint, cohort: Cohort, seed: int) -> Checks:
     """The data beside cohorts drawn from the prior."""
     statistics, overlay = _Statistics(blueprint, cohort, blueprint.maps.mean_origin), _Overlay(blueprint, cohort)
-    count = enough(REPLICATES, len(cohort.counts))
+    count = _replicates(cohort)
     name = "share with the event" if len(blueprint.encoding.outcome_levels) == 2 else "mean outcome"
     observed, pairs = statistics.scale(cohort.marker) | {name: float(cohort.outcome.nanmean())}, []
     with seeded(seed) as random:
@@ -77,6 +77,10 @@ def prior_checks(blueprint: Blueprint, cohort: Cohort, seed: int) -> Checks:
             data, _ = simulator.draw(population.select(slice(index, index + 1)))
             pairs.append((observed, statistics.scale(overlay.add(data.marker)) | {name: float(data.outcome.nanmean())}))
     return Checks(_table(pairs), None, overlay.table())
+
+
+def _replicates(cohort: Cohort) -> int:
+    return enough(REPLICATES, max(len(cohort.counts), len(cohort.marker) // USUAL_VISITS))
 
 
 def _table(pairs: list[tuple[Rows, Rows]]) -> pd.DataFrame:

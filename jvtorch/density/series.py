@@ -123,7 +123,9 @@ class PaddedRows(NamedTuple):
             residual.append(row[-1])
         random = torch.stack(rows) if rows else gain.new_zeros(0, 0, 1, 1, 1)
         floor_gain = (gain.square() * self.mask).sum(1) / self.mask.sum(0).clamp(min=1)
-        return Marker(random, tuple(residual), columns[0].square().sum(1), gain.log().sum(1), floor_gain)
+        # The compiled kernel adds up in sequence, and over thousands of visits float32 would lose these two.
+        squares, log_gain = (each.sum(1, dtype=torch.float64) for each in (columns[0].square(), gain.log()))
+        return Marker(random, tuple(residual), squares.to(gain.dtype), log_gain, floor_gain)
 
 
 class Rows(NamedTuple):
