@@ -4,6 +4,7 @@ import torch
 from scipy import stats
 
 import jvtorch as jv
+from jvtorch.analysis.chunks import map_effects
 from jvtorch.data.cohort import read_cohort
 from jvtorch.density.posterior import Posterior
 from jvtorch.pilot import prepare
@@ -61,3 +62,9 @@ def new_subjects(draws, patient):
     b0, b1, u = (centre + draws[[f"random_sd[{name}]" for name in names]].to_numpy() * scores[..., 0]).T
     densities = [stats.norm.pdf(y, b0 + b1 * t, np.exp(u / 2)) for t, y in patient[["t", "y"]].to_numpy()]
     return (b0, b1, u), np.prod(densities, 0)
+
+
+def drawn_effects(*arguments):
+    """Every draw of `map_effects`, (draws, subjects, q + 1)."""
+    table = map_effects(lambda _, each: each.flatten(0, 1).transpose(0, 1), *arguments)
+    return torch.from_numpy(table).transpose(0, 1)

@@ -8,11 +8,10 @@ import pyro
 import pytest
 import torch
 from family_references import reference_model
-from helpers import assert_matches, encode, posterior_of, quick
+from helpers import assert_matches, drawn_effects, encode, posterior_of, quick
 from scipy import integrate, special, stats
 
 import jvtorch as jv
-from jvtorch.analysis.chunks import map_effects
 from jvtorch.analysis.simulation import at_values
 from jvtorch.density.cohort_likelihood import Quadrature
 from jvtorch.density.families import NegativeBinomial, Ordinal, Poisson, Probit, Survival
@@ -99,7 +98,7 @@ def test_integral_and_subject_effects_equal_brute_force(name):
         np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
 
     repeated = Population(*(field.expand(60, *field.shape[1:]) for field in population))
-    drawn = torch.cat(map_effects(lambda _, each: each.flatten(0, 1), reduced, repeated, 100, True), 1)
+    drawn = drawn_effects(reduced, repeated, 100, True)
     for subject, (effects, density) in enumerate(grids):
         mean, own = density.softmax(0) @ effects, slice(blueprint.maps.varying)
         sd = (density.softmax(0) @ (effects - mean) ** 2).sqrt()

@@ -4,11 +4,10 @@ import numpy as np
 import pyro
 import pytest
 import torch
-from helpers import encode, posterior_of, ragged
+from helpers import drawn_effects, encode, posterior_of, ragged
 from scipy import integrate, special, stats
 
 import jvtorch as jv
-from jvtorch.analysis.chunks import map_effects
 from jvtorch.analysis.simulation import at_values
 from jvtorch.data.design import _rcs
 from jvtorch.density.algebra import ShiftedSystem
@@ -112,7 +111,7 @@ def test_integral_and_subject_effects_equal_brute_force(name):
     np.testing.assert_allclose(collapsed(reduced, population, 0)[0], expected, atol=3e-2, rtol=0)
 
     repeated = Population(*(field.expand(100, *field.shape[1:]) for field in population))
-    drawn = torch.cat(map_effects(lambda _, each: each.flatten(0, 1), reduced, repeated, 100, True, 31), 1)
+    drawn = drawn_effects(reduced, repeated, 100, True, 31)
     for subject, (effects, log_weights) in enumerate(grids):
         mean = log_weights.softmax(0) @ effects
         sd = (log_weights.softmax(0) @ (effects - mean) ** 2).sqrt()

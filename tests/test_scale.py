@@ -1,5 +1,6 @@
 """What large cohorts, threads, several processes and CUDA graphs do differently."""
 
+import gc
 import subprocess
 import sys
 import threading
@@ -106,9 +107,9 @@ def test_a_long_series_pads_few_others_after_a_fit():
     blueprint, target, start = posterior_of(PAPER_MODEL.replace(variance="t"), paper_cohort(counts, 0))
     reduced = Reduced(target.structure, target.likelihood.subjects, 0, 0.0)
     population = blueprint.maps.constrain(start.expand(10, -1))[0]
-    shapes = map_integrands(lambda _, each: each.subjects.series.mask.shape, reduced, population, 11)
-    assert sum(subjects for _, subjects in shapes) == len(counts)
-    assert sum(shape.numel() for shape in shapes) < 5 * counts.sum()
+    padded = map_integrands(lambda _, each: torch.ones_like(each.subjects.series.mask).sum(0), reduced, population, 11)
+    assert (padded >= counts).all()
+    assert padded.sum() < 5 * counts.sum()
 
 
 def test_the_sampled_quadrature_check_and_the_head_start_equal_the_whole(large, paper_fit, monkeypatch):
@@ -152,6 +153,21 @@ def test_the_compiled_kernel_keeps_its_precision_over_a_very_long_series():
     found = target.log_likelihood(target.structure.parametrisation.constrain(position)[0])
     assert target.compiled
     assert (found - target.exact_log_likelihood(position)).std() < 0.004
+
+
+def test_no_tensor_waits_for_the_garbage_collector():
+    visits = cohort("binary", 100)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        fit = quick(CASES["binary"].model, visits, method="ml")
+        fit.predict(visits, times=[3]), fit.subject_effects(), fit.loo(), fit.check()
+        gc.collect()
+        waiting = sum(type(each) is torch.Tensor for each in gc.garbage)
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert waiting == 0
 
 
 def test_a_graph_is_kept_only_if_it_reproduces_the_function(monkeypatch):

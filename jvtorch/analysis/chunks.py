@@ -1,7 +1,6 @@
 """Walk a cohort's subjects in chunks, so that memory never grows with subjects times draws."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from jvtorch.density.quadrature import stretched_rule
 from jvtorch.density.series import Subjects
 from jvtorch.threads import in_threads
 
-Found = TypeVar("Found")
+Rows = np.ndarray | Tensor  # (a chunk's subjects, ...)
 CHUNK_ENTRIES = 130_000  # draws times nodes times subjects
 PLACEMENT_STEPS = 4
 EFFECT_NODES = 21
@@ -28,15 +27,15 @@ def enough(draws: int, subjects: int) -> int:
 
 
 def map_integrands(
-    function: Callable[[slice, Integrand], Found],
+    function: Callable[[slice, Integrand], Rows],
     reduced: Reduced,
     population: Population,
     nodes: int,
     with_outcome: bool = True,
     dtype: torch.dtype = torch.float64,
     count: int = 0,
-) -> list[Found]:
-    """`function` of each chunk's subjects and their integrand at every draw, `in_threads`.
+) -> np.ndarray:
+    """`function` of each chunk's subjects and their integrand at every draw, `in_threads`, as one table.
 
     It may go on to take `count` draws of the effects for each.
     """
@@ -44,11 +43,16 @@ def map_integrands(
     form = structure.form() if with_outcome else structure.form().without_outcome()
     coefficients = structure.coefficients(population)
 
-    def visit(chunk: slice) -> Found:
+    def visit(chunk: slice) -> Rows:
         return function(chunk, Integrand(form, coefficients, subjects.select(chunk).ready(dtype)))
 
-    points = max(form.evaluations(nodes), count)
-    return list(in_threads(visit, _chunks(subjects, points, CHUNK_ENTRIES // len(population.mean), 8 // form.points)))
+    points, table = max(form.evaluations(nodes), count), None
+    chunks = list(_chunks(subjects, points, CHUNK_ENTRIES // len(population.mean), 8 // form.points))
+    for chunk, rows in zip(chunks, map(np.asarray, in_threads(visit, chunks)), strict=True):
+        table = np.empty((len(subjects.visits), *rows.shape[1:]), rows.dtype) if table is None else table
+        table[chunk] = rows
+    assert table is not None
+    return table
 
 
 def _chunks(subjects: Subjects, points: int, entries: int, least: int) -> Iterator[slice]:
@@ -62,14 +66,14 @@ def _chunks(subjects: Subjects, points: int, entries: int, least: int) -> Iterat
 
 
 def map_effects(
-    function: Callable[[slice, Tensor], Found],
+    function: Callable[[slice, Tensor], Rows],
     reduced: Reduced,
     population: Population,
     count: int,
     with_outcome: bool,
     nodes: int = 0,
     dtype: torch.dtype = torch.float64,
-) -> list[Found]:
+) -> np.ndarray:
     """`function` of each chunk's subjects and their (b, u) in the user's units, (draws, count, subjects, q + 1).
 
     The random numbers are fixed, and the same for every subject.
@@ -78,7 +82,7 @@ def map_effects(
     shifts = (torch.arange(draws, dtype=torch.float64) * 0.6180339887 + 0.5) % 1 - 0.5
     rule, centre = stretched_rule(nodes, PLACEMENT_STEPS, dtype, shifts), maps.user_centre(population)
 
-    def visit(chunk: slice, integrand: Integrand) -> Found:
+    def visit(chunk: slice, integrand: Integrand) -> Rows:
         deviations = draw_deviations(integrand, rule, count, torch.Generator().manual_seed(0))
         return function(chunk, centre[:, None, None] + deviations.double() @ maps.effect_basis.T)
 

@@ -72,7 +72,7 @@ def _empirical_bayes_design(blueprint: Blueprint, cohort: Cohort, mode: MarkerMo
     def expectation(chunk: slice, effects: Tensor) -> Tensor:
         return predictor.design(effects[..., :-1], effects[..., -1], covariates[chunk]).mean((0, 1))
 
-    return torch.cat(map_effects(expectation, mode.reduced, population, 64, with_outcome=False))
+    return torch.from_numpy(map_effects(expectation, mode.reduced, population, 64, with_outcome=False))
 
 
 def _summary_measures(

@@ -40,7 +40,7 @@ def forecast(result: Result, cohort: Cohort, reduced: Reduced, rows: pd.DataFram
             mean, sd = mean + sd * shift, sd * shrinkage
         return np.column_stack([mean.mean((0, 1)), mean_and_interval((mean + noise * sd).flatten(0, 1))[:, 1:]])
 
-    return np.vstack(map_effects(summarise, reduced, population, each_draw, False, result.run.nodes))
+    return map_effects(summarise, reduced, population, each_draw, False, result.run.nodes)
 
 
 def _moments(

@@ -25,9 +25,7 @@ def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
     size, nodes = len(cohort.counts), result.run.nodes
     population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, enough(LEAST_DRAWS, size), MOST_DRAWS)))
     rule, reduced = stretched_rule(nodes, PLACEMENT_STEPS, result.run.dtype), result.reduce(cohort)
-    table = np.vstack(
-        map_integrands(lambda _, each: _terms(each, rule), reduced, population, nodes, dtype=result.run.dtype)
-    )
+    table = map_integrands(lambda _, each: _terms(each, rule), reduced, population, nodes, dtype=result.run.dtype)
     table[cohort.outcome.isnan().numpy(), 1] = np.nan
     frame = pd.DataFrame(table, cohort.ids, ["elpd", "elpd_outcome", "p_loo", "pareto_k"])
     if high := int((frame["pareto_k"] > MAX_PARETO_K).sum()):

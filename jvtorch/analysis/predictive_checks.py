@@ -207,17 +207,18 @@ def _fitted_effects(
         draws = population.select(slice(start, start + DRAWS_TOGETHER))
         rule = stretched_rule(nodes, PLACEMENT_STEPS, dtype, torch.from_numpy(random.random(len(draws.mean)) - 0.5))
         draw = partial(_draw_with_tails, rule, int(random.integers(2**62)))
-        parts = zip(*map_integrands(draw, reduced, draws, nodes, dtype=dtype), strict=True)
-        deviations, tails = (torch.cat(each, 1) for each in parts)
+        drawn = torch.from_numpy(map_integrands(draw, reduced, draws, nodes, dtype=dtype)).transpose(0, 1)
+        deviations, tails = drawn[..., :-1], drawn[..., -1]
         for index, centre in enumerate(maps.user_centre(draws)):
             effects = centre + deviations[index].double() @ maps.effect_basis.T
             yield draws.select(slice(index, index + 1)), effects, tails[index]
 
 
-def _draw_with_tails(rule: Rule, seed: int, chunk: slice, integrand: Integrand) -> tuple[Tensor, Tensor]:
+def _draw_with_tails(rule: Rule, seed: int, chunk: slice, integrand: Integrand) -> Tensor:
+    """The deviations of (b, u), then the p-value: (subjects, draws, q + 2)."""
     own_seed = np.random.SeedSequence([seed, chunk.start]).generate_state(1)[0]
     deviations = draw_deviations(integrand, rule, 1, torch.Generator().manual_seed(int(own_seed)), shared=False)[:, 0]
-    return deviations, _chi_square_tail(integrand, deviations)
+    return torch.cat([deviations, _chi_square_tail(integrand, deviations)[..., None]], 2).transpose(0, 1)
 
 
 def _chi_square_tail(integrand: Integrand, deviations: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ def risks(
 
     reduced = reduced._replace(subjects=reduced.subjects.select(rows))
     population = result.population(enough(RISK_DRAWS, result.data.subjects))
-    table = np.vstack(map_integrands(summarise, reduced, population, nodes))
+    table = map_integrands(summarise, reduced, population, nodes)
     table[(cohort.covariates[rows].isnan().any(1) | exposure.isnan().any(1)).numpy()] = np.nan
     frame = pd.DataFrame(table, cohort.ids if owner is None else cohort.ids[owner], names)
     if window is not None:

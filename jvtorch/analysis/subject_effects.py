@@ -39,9 +39,7 @@ def subject_effects(result: Result, cohort: Cohort) -> pd.DataFrame:
         return np.hstack([mean_and_interval(each) for each in blueprint.named_effects(effects.flatten(0, 1)).values()])
 
     run = result.run
-    table = np.vstack(
-        map_effects(summarise, result.reduce(cohort), *population_draws(result), True, run.nodes, run.dtype)
-    )
+    table = map_effects(summarise, result.reduce(cohort), *population_draws(result), True, run.nodes, run.dtype)
     frame = pd.DataFrame(table, cohort.ids, [name + end for name in names for end in ("", "_lower", "_upper")])
     frame.insert(0, "visits", cohort.counts.numpy())
     return frame

@@ -145,17 +145,15 @@ class CohortLikelihood:
         return [first + rest + (self._grid_total(coefficients, sampled, points, form) - first) * self.batches / sampled]
 
     def _grid_total(self, coefficients: Coefficients, batches: int, points: int, form: Form) -> Tensor:
-        def evaluate(chunk: Chunk) -> Tensor:
-            return (
-                Integrand(form, coefficients, chunk.subjects).log_likelihood(partial(wide_grid, points=points)).sum(1)
-            )
-
-        total = torch.zeros_like(coefficients.log_variance)
+        total, place = torch.zeros_like(coefficients.log_variance), partial(wide_grid, points=points)
         work = len(total) * (form.evaluations(points) + int(self.subjects.visits.mean()))
+
+        def evaluate(chunk: Chunk) -> Tensor:
+            return Integrand(form, coefficients, chunk.subjects).log_likelihood(place).sum(1)
+
         for batch in range(batches):
-            total = sum(
-                self._map(evaluate, self._split(batch, max(1, 2 * self.call_nodes // work), torch.float64)), total
-            )
+            chunks = self._split(batch, max(1, 2 * self.call_nodes // work), torch.float64)
+            total = sum(self._map(evaluate, chunks), total)
         return total
 
 

@@ -30,27 +30,28 @@ def parse(expression: str) -> ast.expr:
 
 def evaluate(expression: str, values: Mapping[str, Tensor]) -> Tensor:
     """Evaluate arithmetic on the named tensors. Anything else raises `NotImplementedError`."""
+    return _visit(parse(expression), values)
 
-    def visit(node: ast.expr) -> Any:
-        match node:
-            case ast.Constant(value=int() | float() as number):
-                return float(number)
-            case ast.Name(id=name):
-                return values[name]
-            case ast.BinOp(left=left, op=op, right=right) if type(op) in OPERATORS:
-                return OPERATORS[type(op)](visit(left), visit(right))
-            case ast.UnaryOp(op=op, operand=operand) if type(op) in OPERATORS:
-                return OPERATORS[type(op)](visit(operand))
-            case ast.Call(func=ast.Name(id="I"), args=[argument], keywords=[]):
-                return visit(argument)
-            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=[argument], keywords=[]) if (
-                name in FUNCTIONS
-            ):
-                value = visit(argument)
-                return getattr(torch if isinstance(value, Tensor) else math, name)(value)
-        raise NotImplementedError(ast.unparse(node))
 
-    return visit(parse(expression))
+def _visit(node: ast.expr, values: Mapping[str, Tensor]) -> Any:
+    # Not a closure: one that calls itself would keep `values` alive until a full garbage collection.
+    match node:
+        case ast.Constant(value=int() | float() as number):
+            return float(number)
+        case ast.Name(id=name):
+            return values[name]
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in OPERATORS:
+            return OPERATORS[type(op)](_visit(left, values), _visit(right, values))
+        case ast.UnaryOp(op=op, operand=operand) if type(op) in OPERATORS:
+            return OPERATORS[type(op)](_visit(operand, values))
+        case ast.Call(func=ast.Name(id="I"), args=[argument], keywords=[]):
+            return _visit(argument, values)
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=[argument], keywords=[]) if (
+            name in FUNCTIONS
+        ):
+            value = _visit(argument, values)
+            return getattr(torch if isinstance(value, Tensor) else math, name)(value)
+    raise NotImplementedError(ast.unparse(node))
 
 
 def spline_column(x: Tensor, knots: Tensor, index: int) -> Tensor:
