@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-from scipy.special import log_softmax, logsumexp
+import torch
+from torch import Tensor
 
 from jvtorch.analysis.chunks import PLACEMENT_STEPS, enough, map_integrands
 from jvtorch.data.cohort import Cohort
@@ -34,20 +35,20 @@ def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
     return frame
 
 
-def _terms(integrand: Integrand, rule: Rule) -> np.ndarray:
+def _terms(integrand: Integrand, rule: Rule) -> Tensor:
     """The columns of `pointwise_loo`, (subjects, 4)."""
     deviation, log_weights = rule.place(integrand)
     selection = integrand.log_selection(rule.place)
-    joint = (integrand.integrate(deviation, log_weights) - selection).T.numpy()
+    joint = (integrand.integrate(deviation, log_weights) - selection).T
     if integrand.form.truncated:
         marker = integrand.at_entry(with_marker=True).integrate(deviation, log_weights) - selection
     else:
         marker = (integrand.log_marker(integrand.node(deviation)) + log_weights).logsumexp(1) + integrand.log_constant()
-    smoothed, pareto_k = log_softmax(-joint, 1), np.full(len(joint), np.nan)
-    if (uneven := np.ptp(joint, axis=1) > EVEN_WEIGHTS).any():
-        smoothed[uneven], pareto_k[uneven] = smooth_weights(-joint[uneven])
-    elpd, in_sample = logsumexp(joint + smoothed, 1), logsumexp(joint, 1) - np.log(joint.shape[1])
-    return np.column_stack([elpd, elpd - logsumexp(marker.T.numpy() + smoothed, 1), in_sample - elpd, pareto_k])
+    smoothed, pareto_k = (-joint).log_softmax(1), torch.full_like(joint[:, 0], torch.nan)
+    if (uneven := joint.amax(1) - joint.amin(1) > EVEN_WEIGHTS).any():
+        smoothed[uneven], pareto_k[uneven] = map(torch.tensor, smooth_weights(-joint[uneven].numpy()))
+    elpd, in_sample = (joint + smoothed).logsumexp(1), joint.logsumexp(1) - np.log(joint.shape[1])
+    return torch.column_stack([elpd, elpd - (marker.T + smoothed).logsumexp(1), in_sample - elpd, pareto_k])
 
 
 def _total(values: pd.Series) -> tuple[float, float]:

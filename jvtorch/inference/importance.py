@@ -1,7 +1,7 @@
 """Correct a variational guide by importance sampling, and judge it by Pareto k-hat (Yao et al. 2018)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,9 +13,10 @@ from jvtorch.inference.target import Target, normal_noise, uniform_noise
 from jvtorch.inference.transport import Transport
 
 WIDENING = 0.7
-GLANCE, LEAST_ROUND, ROUND_PER_DIMENSION = 100, 300, 16  # proposals at a time
+GLANCE, LEAST_ROUND, ROUND_PER_DIMENSION = 100, 300, 12  # proposals at a time
 GLANCE_FROM = 20_000_000  # subjects times draws
-EVEN_SHARE = 2 / 3  # of the proposals: weights with this effective size need no correction
+# Effective sizes, as shares of the proposals: the guide needs no correction; its map needs no refitting.
+EVEN_SHARE, FAIR_SHARE = 2 / 3, 0.55
 DRAWS_PER_EFFECTIVE = 8
 CLEAR_PARETO_K = 0.6
 
@@ -38,8 +39,8 @@ class _Weighed(NamedTuple):
         return 1 / float(self.weights.square().sum())
 
     @property
-    def is_even(self) -> bool:
-        return self.effective_size > EVEN_SHARE * len(self.weights)
+    def share(self) -> float:
+        return self.effective_size / len(self.weights)
 
     @property
     def is_clear(self) -> bool:
@@ -53,35 +54,40 @@ class _Weighed(NamedTuple):
 
 @torch.no_grad()
 def draw_approximation(target: Target, guide: Transport, draws: int, generator: torch.Generator) -> Approximation:
-    """A guide is too narrow where the posterior is skewed. One round refits its map, and later ones give the draws.
+    """A guide is too narrow where the posterior is skewed, so its proposals are resampled, after a refit if need be.
 
     A large cohort's guide is first glanced at, and gives its own draws if it is clearly good.
     """
-    count = max(LEAST_ROUND, ROUND_PER_DIMENSION * target.dimension)
-
-    def weigh(each: int, most: int, widen: bool, is_enough: Callable[[_Weighed], bool]) -> _Weighed:
-        rounds = []
-        while True:
-            rounds.append(_propose(target, guide, each, widen, generator))
-            position, gradient, log_weights = (torch.cat(parts) for parts in zip(*rounds, strict=True))
-            smoothed, pareto_k = smooth_weights(log_weights.cpu().numpy())
-            weighed = _Weighed(position, gradient, position.new_tensor(smoothed).softmax(0), float(pareto_k))
-            if len(position) >= most or is_enough(weighed):
-                return weighed
-
+    count, least = max(LEAST_ROUND, ROUND_PER_DIMENSION * target.dimension), 3 * target.dimension
     if draws * target.size > GLANCE_FROM:
-        glance = weigh(GLANCE, count, False, lambda found: found.is_clear or not found.is_even)
-        if glance.is_clear and glance.is_even:
+        rounds = _rounds(target, guide, GLANCE, False, generator)
+        glance = _until(rounds, lambda found: found.is_clear or found.share < EVEN_SHARE, count)
+        if glance.is_clear and glance.share > EVEN_SHARE:
             return Approximation(guide.forward(normal_noise(generator, draws, target.dimension))[0], glance.pareto_k)
-    least = 3 * target.dimension
-    first = weigh(count, 2 * count, True, lambda found: found.effective_size > least)
-    if first.effective_size > least:
+    rounds = _rounds(target, guide, count, True, generator)
+    first = _until(rounds, lambda found: found.effective_size > least, 2 * count)
+    if first.effective_size > least and first.share < FAIR_SHARE:
         chosen = first.resample(len(first.weights), generator)
         guide = adapt_transport(guide, first.position[chosen, None], first.gradient[chosen, None], True).transport
-    last = weigh(
-        count, draws, True, lambda found: found.is_clear and found.effective_size > draws / DRAWS_PER_EFFECTIVE
-    )
+        rounds = _rounds(target, guide, count, True, generator)
+    last = _until(rounds, lambda found: found.is_clear and found.effective_size > draws / DRAWS_PER_EFFECTIVE, draws)
     return Approximation(last.position[last.resample(draws, generator)], last.pareto_k)
+
+
+def _rounds(
+    target: Target, guide: Transport, count: int, widen: bool, generator: torch.Generator
+) -> Iterator[_Weighed]:
+    """All the proposals so far, after each `count` more."""
+    rounds = []
+    while True:
+        rounds.append(_propose(target, guide, count, widen, generator))
+        position, gradient, log_weights = (torch.cat(parts) for parts in zip(*rounds, strict=True))
+        smoothed, pareto_k = smooth_weights(log_weights.cpu().numpy())
+        yield _Weighed(position, gradient, position.new_tensor(smoothed).softmax(0), float(pareto_k))
+
+
+def _until(rounds: Iterator[_Weighed], is_enough: Callable[[_Weighed], bool], most: int) -> _Weighed:
+    return next(found for found in rounds if is_enough(found) or len(found.weights) >= most)
 
 
 def _propose(
