@@ -34,6 +34,7 @@ from jvtorch.threads import thread_count
 from jvtorch.wald import describe_maximum
 
 LEAST_CHAINS, MOST_CHAINS = 8, 64
+CHEAP_CHAIN_POINTS = 16_000  # up to here, twice the chains take under 1.5 times as long on a CPU
 SVI_DRAWS, ML_DRAWS = 3000, 4096
 # Subjects. Fixed by the problem's size, never by what is cached, so that one seed gives one result.
 COMPILE_FROM = {"hmc": 750, "svi": 2000, "ml": 20_000}
@@ -157,10 +158,11 @@ class _Run:
 
 
 def _default_chains(posterior: Posterior) -> int:
-    """On a GPU, as many as a quarter of one call can hold, since a small cohort leaves most of the card idle."""
+    """More than the least where they are cheap, since much of a small cohort's gradient is a fixed cost."""
+    points = posterior.likelihood.structure.form().evaluations(posterior.rule.nodes) * posterior.size
     if posterior.device.type == "cpu":
-        return LEAST_CHAINS
-    fitting = posterior.likelihood.call_nodes // (4 * posterior.rule.nodes * posterior.size)
+        return 2 * LEAST_CHAINS if posterior.compiled and points <= CHEAP_CHAIN_POINTS else LEAST_CHAINS
+    fitting = posterior.likelihood.call_nodes // (4 * points)
     return min(MOST_CHAINS, max(LEAST_CHAINS, fitting // LEAST_CHAINS * LEAST_CHAINS))
 
 

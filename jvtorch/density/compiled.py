@@ -4,12 +4,14 @@
 AOTInductor package loads in milliseconds and serves every size of data.
 """
 
+import gc
 import hashlib
 import os
 import platform
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -80,7 +82,8 @@ def compile_function(
             _loaded[path] = load_package(path, tensors[0].device)
         except (OSError, RuntimeError, BadZipFile):
             announce()
-            _build(flat_function, examples, axes, path)
+            with _without_collecting():
+                _build(flat_function, examples, axes, path)
             _loaded[path] = load_package(path, tensors[0].device)
     run = _loaded[path]
     return lambda *values: run([tensor.contiguous() for tensor in list_tensors(values)])
@@ -94,6 +97,18 @@ def _platform(device: torch.device) -> tuple[str, ...]:
     )
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities()
     return hashlib.sha256(source).hexdigest(), torch.__version__, platform.system(), repr(hardware)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Tracing makes millions of objects that stay alive, which the garbage collector would keep searching."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _build(function: Function, examples: list[Tensor], spelled: Sequence[str], path: Path) -> None:
@@ -113,6 +128,8 @@ def _build(function: Function, examples: list[Tensor], spelled: Sequence[str], p
         for example, word in zip(examples, spelled, strict=True)
     ]
     varying = [{index: torch.export.Dim.DYNAMIC for index, axis in enumerate(word) if axis != "."} for word in spelled]
+    # Trial compilations take seconds, and only AMX is too new for some compilers that can build torch's headers.
+    trust = {} if torch.cpu.get_capabilities().get("amx_tile") else {"cpp.vec_isa_ok": True}
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with warnings.catch_warnings(), torch.random.fork_rng(), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         warnings.simplefilter("ignore")
@@ -122,5 +139,5 @@ def _build(function: Function, examples: list[Tensor], spelled: Sequence[str], p
         graph.recompile()
         program = torch.export.export(graph, tuple(examples), dynamic_shapes=tuple(varying))
         package = Path(scratch) / path.name
-        aoti_compile_and_package(program, package_path=str(package), inductor_configs=dict(OPTIONS))
+        aoti_compile_and_package(program, package_path=str(package), inductor_configs=OPTIONS | trust)
         package.replace(path)

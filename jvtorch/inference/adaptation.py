@@ -14,7 +14,7 @@ from jvtorch.inference.transport import Transport, make_bends, unbent_weights
 TARGET_ACCEPTANCE = 0.87  # longer steps suit the bulk, but trap chains in the tails
 LARGEST_STEP = 1.7
 PSEUDO_DRAWS = 3.0  # the weight of the old map in the new
-WORTH_BENDING = 0.5  # the Fisher divergence that a normal must leave before bends are fitted
+WORTH_BENDING = 0.1  # the Fisher divergence that a normal must leave before bends are fitted
 DRAWS_PER_DIMENSION = 6  # the fewest that bends are fitted from
 
 

@@ -28,7 +28,7 @@ RUNS = {
 PEERS = ("numpyro", "nutpie", "stan", "jags")
 
 
-def measure_jvtorch(case: str, path: str, total_draws: int) -> None:
+def measure_jvtorch(case: str, path: str, draws: int) -> None:
     """Print one fit's figures as JSON."""
     import arviz_stats.base  # noqa: F401
 
@@ -46,9 +46,11 @@ def measure_jvtorch(case: str, path: str, total_draws: int) -> None:
     model, visits = peers_model(case), pd.read_csv(path)
     warnings.simplefilter("ignore")
     began = time.process_time()
-    table = model.fit(visits, device="cpu", draws=total_draws // 8 or None, **QUIET).summary()
+    fit = model.fit(visits, device="cpu", draws=draws or None, **QUIET)
+    table = fit.summary()
     figures = {"bulk_ess": table["ess_bulk"].min(), "tail_ess": table["ess_tail"].min(), "r_hat": table["r_hat"].max()}
-    print(json.dumps(figures | {"cpu_s": time.process_time() - began, "compile_s": sum(compiling)}))
+    figures |= {"cpu_s": time.process_time() - began, "compile_s": sum(compiling)}
+    print(json.dumps(figures | {"chains": len(fit.result.draws)}))
 
 
 def _first_use(case: str, path: Path, scratch: Path) -> dict[str, float]:
@@ -74,9 +76,10 @@ def compare(case: str, peers: list[str], peer_python: Path, scratch: Path) -> No
     }
     own = (sys.executable, "-m", "benchmarks", "--measure", case, path)
     rows = {"jvtorch, first command": _first_use(case, path, scratch)} if case == "paper_simulation" else {}
-    rows["jvtorch, cold compile"] = run_json("jvtorch with empty caches", *own, 64, **caches)
+    rows["jvtorch, cold compile"] = run_json("jvtorch with empty caches", *own, 8, **caches)
     rows["jvtorch, until converged"] = run_json("jvtorch until converged", *own, 0, **caches)
-    rows["jvtorch"] = run_json("jvtorch", *own, chains * draws, **caches)
+    own_draws = chains * draws // rows["jvtorch, until converged"]["chains"]
+    rows["jvtorch"] = run_json("jvtorch", *own, own_draws, **caches)
     for peer in peers:
         if case != "survival":
             rows[peer] = run_json(peer, peer_python, ROOT / f"scripts/peers/run_{peer}.py", path, chains, warmup, draws)
