@@ -64,14 +64,20 @@ def draw_approximation(target: Target, guide: Transport, draws: int, generator: 
         glance = _until(rounds, lambda found: found.is_clear or found.share < EVEN_SHARE, count)
         if glance.is_clear and glance.share > EVEN_SHARE:
             return Approximation(guide.forward(normal_noise(generator, draws, target.dimension))[0], glance.pareto_k)
+
+    def is_enough(found: _Weighed) -> bool:
+        return found.is_clear and found.effective_size > draws / DRAWS_PER_EFFECTIVE
+
     rounds = _rounds(target, guide, count, True, generator)
-    first = _until(rounds, lambda found: found.effective_size > least, 2 * count)
-    if first.effective_size > least and first.share < FAIR_SHARE:
-        chosen = first.resample(len(first.weights), generator)
-        guide = adapt_transport(guide, first.position[chosen, None], first.gradient[chosen, None], True).transport
-        rounds = _rounds(target, guide, count, True, generator)
-    last = _until(rounds, lambda found: found.is_clear and found.effective_size > draws / DRAWS_PER_EFFECTIVE, draws)
-    return Approximation(last.position[last.resample(draws, generator)], last.pareto_k)
+    found = _until(rounds, lambda found: found.effective_size > least, 2 * count)
+    for most in (draws // 2, draws // 2, draws):
+        if found.effective_size > least and found.share < FAIR_SHARE:
+            chosen = found.resample(len(found.weights), generator)
+            guide = adapt_transport(guide, found.position[chosen, None], found.gradient[chosen, None], True).transport
+            rounds = _rounds(target, guide, count, True, generator)
+        if is_enough(found := _until(rounds, is_enough, most)):
+            break
+    return Approximation(found.position[found.resample(draws, generator)], found.pareto_k)
 
 
 def _rounds(
