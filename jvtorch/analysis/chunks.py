@@ -14,7 +14,7 @@ from jvtorch.density.quadrature import stretched_rule
 from jvtorch.density.series import Subjects
 from jvtorch.threads import in_threads
 
-Rows = np.ndarray | Tensor  # (a chunk's subjects, ...)
+Table = np.ndarray | Tensor  # (a chunk's subjects, ...)
 CHUNK_ENTRIES = 130_000  # draws times nodes times subjects
 PLACEMENT_STEPS = 4
 EFFECT_NODES = 21
@@ -27,7 +27,7 @@ def enough(draws: int, subjects: int) -> int:
 
 
 def map_integrands(
-    function: Callable[[slice, Integrand], Rows],
+    function: Callable[[slice, Integrand], Table],
     reduced: Reduced,
     population: Population,
     nodes: int,
@@ -43,7 +43,7 @@ def map_integrands(
     form = structure.form() if with_outcome else structure.form().without_outcome()
     coefficients = structure.coefficients(population)
 
-    def visit(chunk: slice) -> Rows:
+    def visit(chunk: slice) -> Table:
         return function(chunk, Integrand(form, coefficients, subjects.select(chunk).ready(dtype)))
 
     points, table = max(form.evaluations(nodes), count), None
@@ -66,7 +66,7 @@ def _chunks(subjects: Subjects, points: int, entries: int, least: int) -> Iterat
 
 
 def map_effects(
-    function: Callable[[slice, Tensor], Rows],
+    function: Callable[[slice, Tensor], Table],
     reduced: Reduced,
     population: Population,
     count: int,
@@ -82,7 +82,7 @@ def map_effects(
     shifts = (torch.arange(draws, dtype=torch.float64) * 0.6180339887 + 0.5) % 1 - 0.5
     rule, centre = stretched_rule(nodes, PLACEMENT_STEPS, dtype, shifts), maps.user_centre(population)
 
-    def visit(chunk: slice, integrand: Integrand) -> Rows:
+    def visit(chunk: slice, integrand: Integrand) -> Table:
         deviations = draw_deviations(integrand, rule, count, torch.Generator().manual_seed(0))
         return function(chunk, centre[:, None, None] + deviations.double() @ maps.effect_basis.T)
 

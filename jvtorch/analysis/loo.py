@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jvtorch.analysis.chunks import PLACEMENT_STEPS, enough, map_integrands
 from jvtorch.data.cohort import Cohort
+from jvtorch.data.ordering import sort_rows
 from jvtorch.density.integral import Integrand
 from jvtorch.density.quadrature import Rule, stretched_rule
 from jvtorch.errors import ConvergenceWarning, InputError
@@ -73,7 +74,7 @@ def require_same_data(cohorts: Mapping[str, Cohort], kinds: Mapping[str, str]) -
     (first_name, first), *others = cohorts.items()
 
     def marker(cohort: Cohort) -> np.ndarray:
-        return cohort.marker.numpy()[np.lexsort([cohort.marker.numpy(), cohort.tables.owner])]
+        return cohort.marker.numpy()[sort_rows(cohort.tables.owner, [cohort.marker.numpy()])]
 
     def measure(name: str) -> object:
         """Classes and counts have probabilities, but numbers and times have densities."""

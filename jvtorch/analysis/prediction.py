@@ -13,6 +13,7 @@ from jvtorch.analysis.forecast import forecast
 from jvtorch.analysis.risks import risks
 from jvtorch.data import columns
 from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.data.ordering import sort_rows
 from jvtorch.data.specification import PICK, source_column
 from jvtorch.data.tables import Tables, indexed_columns, match_subjects, tidy_tables, visit_columns
 from jvtorch.density.families.survival import Survival
@@ -190,7 +191,7 @@ def _landmarks(
     when = columns.require_numbers(future[time]).to_numpy()
     if len(when) == 0 or not np.isfinite(when).all():
         raise InputError("`times` must hold one or more times, none of them missing.")
-    order = np.lexsort([when, owner])
+    order = sort_rows(owner, [when])
     return owner[order], when[order], future.iloc[order]
 
 
