@@ -71,7 +71,7 @@ class Blueprint:
             name: each for name, each in values.items() if self.maps.random_variance or name in self.coefficient_weights
         }
 
-    def without_outcome(self) -> "Blueprint":
+    def without_outcome(self) -> Blueprint:
         """A draft's marker model alone."""
         return replace(self, encoding=replace(self.encoding, covariates=None, outcome=None))
 

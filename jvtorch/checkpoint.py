@@ -38,7 +38,7 @@ from jvtorch.wald import Maximum
 FORMAT_VERSION = 1
 MANIFEST = "jvtorch.json"
 MAX_UNPACKED_BYTES = 8 * 2**30
-State = SamplerState | VariationalState | MaximumState
+type State = SamplerState | VariationalState | MaximumState
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,10 @@ from pathlib import Path
 import jvtorch as jv
 from jvtorch.errors import require_known
 from jvtorch.storage import write_text
+lazy from jvtorch.config import read_config, read_data, read_design
+lazy from jvtorch.density.shards import launched
+lazy from jvtorch.inference.devices import isolated
+lazy from jvtorch.options import Options
 
 DONE, BAD_INPUT, NOT_CONVERGED, STOPPED = 0, 2, 3, 4
 
@@ -60,16 +64,11 @@ def _parser() -> argparse.ArgumentParser:
 def _fit(arguments: argparse.Namespace) -> int:
     if "WORLD_SIZE" not in os.environ:
         return _lead_fit(arguments)
-    from jvtorch.density.shards import launched
-    from jvtorch.inference.devices import isolated
-
     with isolated(), launched() as leads:
         return _lead_fit(arguments) if leads else DONE
 
 
 def _lead_fit(arguments: argparse.Namespace) -> int:
-    from jvtorch.config import read_config, read_data
-
     config = read_config(arguments.config, ("data", "model", "fit", "report"))
     require_known("key in [report]:", config["report"], ("individuals", "labels"))
     if not isinstance(config["report"].get("individuals", False), bool) or not isinstance(
@@ -84,8 +83,6 @@ def _lead_fit(arguments: argparse.Namespace) -> int:
     # A quick look and the final answer may share a folder.
     method = options.get("method", "hmc")
     options["checkpoint"] = arguments.out / f"checkpoint{f'-{method}' * (method != 'hmc')}.jvt"
-    from jvtorch.options import Options
-
     Options.from_mapping(options)
     visits, subjects = read_data(config["data"], arguments.config.parent, arguments.data)
     with warnings.catch_warnings():
@@ -100,14 +97,10 @@ def _lead_fit(arguments: argparse.Namespace) -> int:
 
 
 def _study(arguments: argparse.Namespace) -> int:
-    from jvtorch.config import read_config, read_design
-
     config = read_config(arguments.config, ("model", "values", "design", "study", "fit"))
     require_known("key in [study]:", config["study"], ("subjects", "replicates", "seed", "workers", "two_stage"))
     if misplaced := {"seed", "progress"} & set(config["fit"]):
         raise jv.InputError(f"A study sets each fit's {misplaced.pop()} itself. Leave it out of [fit].")
-    from jvtorch.options import Options
-
     Options.for_refits(config["fit"])
     if "path" not in config["design"] and "subjects" not in config["study"]:
         raise jv.InputError("[study] needs `subjects`: the size of each cohort, or a list of sizes.")
@@ -142,7 +135,7 @@ def main(words: Sequence[str] | None = None) -> int:
     except (jv.InputError, OSError) as error:
         print(f"jvtorch: error: {error}", file=sys.stderr)
         return BAD_INPUT
-    except (jv.Stopped, KeyboardInterrupt):
+    except jv.Stopped, KeyboardInterrupt:
         print("\njvtorch: stopped. The same command resumes the run.", file=sys.stderr)
         return STOPPED
     finally:

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,7 @@ from scipy.special import ndtri
 
 from jvtorch.data.files import OPTION_TYPES, from_wide, read
 from jvtorch.errors import InputError, require_known
-
-if TYPE_CHECKING:
-    from jvtorch.data.specification import Specification
+lazy from jvtorch.data.specification import Specification
 
 POOL = 2000
 
@@ -53,7 +51,7 @@ def read_data(section: dict[str, Any], folder: Path, override: Path | None) -> t
     return visits, read(folder / Path(own.pop("path")).expanduser(), **own)
 
 
-def read_design(section: dict[str, Any], model: "Specification", folder: Path) -> pd.DataFrame:
+def read_design(section: dict[str, Any], model: Specification, folder: Path) -> pd.DataFrame:
     """The pool of subjects that a study draws from: a file's, or those of a regular schedule with random covariates."""
     if "path" in section:
         visits, subjects = read_data(section, folder, None)

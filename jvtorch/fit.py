@@ -1,14 +1,14 @@
 """A fitted model."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+lazy import arviz
 
 from jvtorch import checkpoint, printing
 from jvtorch.analysis import contrasts, covariance
@@ -25,9 +25,8 @@ from jvtorch.inference.devices import isolated
 from jvtorch.result import Result
 from jvtorch.resuming import data_difference
 from jvtorch.storage import write_text
-
-if TYPE_CHECKING:
-    from jvtorch.model import JointModel
+lazy from jvtorch.model import JointModel
+lazy from jvtorch.report.page import render
 
 
 class Fit:
@@ -42,10 +41,8 @@ class Fit:
         return printing.describe_result(self.result)
 
     @property
-    def model(self) -> "JointModel":
+    def model(self) -> JointModel:
         """The model that was fitted."""
-        from jvtorch.model import JointModel
-
         return JointModel(**self.result.blueprint.encoding.model.arguments())
 
     @property
@@ -244,22 +241,16 @@ class Fit:
 
         `labels` gives columns their names and units for the figures, as in `{"sbp": "SBP (mmHg)"}`.
         """
-        from jvtorch.report.page import render
-
         write_text(path, render(self, individuals, labels))
 
     def to_arviz(self) -> Any:
         """The draws and the sampler's statistics as ArviZ's container, one variable per parameter."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            import arviz
-
         groups = {
             "posterior": dict(zip(self.result.names, self.result.draws.permute(2, 0, 1).numpy().copy(), strict=True))
         }
         if self.result.statistics:
             groups["sample_stats"] = {name: each.numpy().copy() for name, each in self.result.statistics.items()}
-        return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+        return arviz.from_dict(groups)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit to one file, without any subject's rows, id or effects. `jv.load` reads it."""

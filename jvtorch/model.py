@@ -127,7 +127,7 @@ class JointModel:
     def __repr__(self) -> str:
         return printing.describe_model(self.specification)
 
-    def replace(self, **changes: Any) -> "JointModel":
+    def replace(self, **changes: Any) -> JointModel:
         """A model like this one, with some arguments changed."""
         return JointModel(**self.specification.arguments() | changes)
 

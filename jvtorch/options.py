@@ -51,13 +51,13 @@ class Options:
             raise InputError(f"{self.method.upper()} has no chains. Leave `chains` out, or use method='hmc'.")
 
     @classmethod
-    def from_mapping(cls, given: Mapping[str, Any]) -> "Options":
+    def from_mapping(cls, given: Mapping[str, Any]) -> Options:
         """Like the constructor, but a misspelt name gets the nearest right one."""
         require_known("fit option", given, [each.name for each in fields(cls)])
         return cls(**given)
 
     @classmethod
-    def for_refits(cls, given: Mapping[str, Any]) -> "Options":
+    def for_refits(cls, given: Mapping[str, Any]) -> Options:
         """The options of a call that fits several times."""
         if given.get("checkpoint") is not None:
             raise InputError("A checkpoint holds one fit, and this call makes several. Leave `checkpoint` out.")

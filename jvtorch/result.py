@@ -36,7 +36,7 @@ class DataUsed:
     subjects_left_out: dict[str, int] = field(default_factory=dict)  # altogether, by cause
 
     @classmethod
-    def count(cls, cohort: Cohort, floored: int, classes: int) -> "DataUsed":
+    def count(cls, cohort: Cohort, floored: int, classes: int) -> DataUsed:
         """Count a cohort."""
         tables = cohort.tables
         missing = tables.subjects.isna()

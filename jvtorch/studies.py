@@ -71,7 +71,7 @@ def study(
     """
     design = indexed_columns(design, "design", model.specification.subject)
     sizes = [design[model.specification.subject].nunique()] if subjects is None else np.atleast_1d(subjects).tolist()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     workers = cores if workers is None else workers
     for name, value, least in [
         ("replicates", replicates, 1),
@@ -131,7 +131,7 @@ def _claim(path: Path, identity: dict[str, str]) -> None:
         return write_text(path, json.dumps(identity, indent=1))
     try:
         saved = dict(json.loads(path.read_text()))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise InputError(f"{path} is damaged, or is not a study's. Choose another folder.") from None
     if changed := [name for name in saved | identity if saved.get(name) != identity.get(name)]:
         raise InputError(f"{path.parent} holds a study with another {', '.join(changed)}. Choose another folder.")

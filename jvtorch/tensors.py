@@ -1,15 +1,13 @@
 """Walk the tensors inside nested tuples, named or not."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Tree = TypeVar("Tree")
 
-
-def map_tensors(function: Callable[[Tensor], Any], tree: Tree) -> Tree:
+def map_tensors[Tree](function: Callable[[Tensor], Any], tree: Tree) -> Tree:
     """Copy `tree` with `function` applied to each tensor in it."""
     node: Any = tree
     if isinstance(node, Tensor):
@@ -27,6 +25,6 @@ def list_tensors(tree: object) -> list[Tensor]:
     return [tree] if isinstance(tree, Tensor) else []
 
 
-def to_device(tree: Tree, device: torch.device) -> Tree:
+def to_device[Tree](tree: Tree, device: torch.device) -> Tree:
     """Copy `tree` with its tensors on a device."""
     return map_tensors(lambda tensor: tensor.to(device), tree)

@@ -9,12 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
 
 import torch
 
-Piece = TypeVar("Piece")
-Found = TypeVar("Found")
 MOST_THREADS = 8  # a tenth or so of each piece is Python, which runs on one thread at a time
 _pool: ContextVar[tuple[ThreadPoolExecutor | None, int]] = ContextVar("pool", default=(None, 1))
 
@@ -43,7 +40,7 @@ def thread_count() -> int:
     return _pool.get()[1]
 
 
-def in_threads(function: Callable[[Piece], Found], pieces: Iterable[Piece]) -> Iterator[Found]:
+def in_threads[Piece, Found](function: Callable[[Piece], Found], pieces: Iterable[Piece]) -> Iterator[Found]:
     """`map`, inside `own_threads`. `function` must not rely on the caller's grad mode or use a shared generator."""
     pool, listed = _pool.get()[0], list(pieces)
     return map(function, listed) if pool is None or len(listed) < 2 else pool.map(function, listed)

@@ -18,7 +18,7 @@ BOUNDARY_LOSS = 1e-3  # an estimate is on the boundary if going there costs less
 FLAT_CURVATURE = 0.01  # in working units, where it means a standard error of 10
 LEAST_LOG, MOST_ATANH = -6.0, 5.0  # draws stay this far inside, so that their covariance can be factored
 
-Link = tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
+type Link = tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
 LOG: Link = torch.log, torch.exp
 ATANH: Link = lambda value: value.clamp(-1 + 1e-16, 1 - 1e-16).atanh(), torch.tanh
 LOG_LOG: Link = lambda value: -(-value.clamp(min=1e-300).log()).log(), lambda value: (-(-value).exp()).exp()

@@ -14,7 +14,7 @@ from jvtorch.density.quadrature import stretched_rule
 from jvtorch.density.series import Subjects
 from jvtorch.threads import in_threads
 
-Table = np.ndarray | Tensor  # (a chunk's subjects, ...)
+type Table = np.ndarray | Tensor  # (a chunk's subjects, ...)
 CHUNK_ENTRIES = 130_000  # draws times nodes times subjects
 PLACEMENT_STEPS = 4
 EFFECT_NODES = 21

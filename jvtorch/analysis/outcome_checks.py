@@ -37,7 +37,7 @@ class _Fitted(NamedTuple):
         return lambda values: dict(zip(names, np.bincount(decile, values[order], 10), strict=True))
 
 
-Statistics = Callable[[np.ndarray, np.ndarray], dict[str, float]]  # of outcomes and their exposure
+type Statistics = Callable[[np.ndarray, np.ndarray], dict[str, float]]  # of outcomes and their exposure
 
 
 class OutcomeChecks:

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+lazy from statsmodels.genmod import cov_struct
+lazy from statsmodels.genmod.generalized_estimating_equations import GEE
+lazy from statsmodels.regression.linear_model import OLS
 
 from jvtorch.analysis.comparators import wald_table
 from jvtorch.covariance_design import MAX_GRID
@@ -17,10 +20,6 @@ WORKING = ("independence", "exchangeable", "ar1", "unstructured")
 
 def population_mean(encoding: Encoding, cohort: Cohort, working: Sequence[str]) -> pd.DataFrame:
     """See `JointModel.population_mean`."""
-    from statsmodels.genmod import cov_struct
-    from statsmodels.genmod.generalized_estimating_equations import GEE
-    from statsmodels.regression.linear_model import OLS
-
     working = [working] if isinstance(working, str) else working
     require_known("working correlation", working, WORKING)
     maps, order = draft_blueprint(encoding, cohort).maps, cohort.tables.time_order(encoding.time)

@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ from jvtorch.result import Result
 
 HISTORY_ROWS = 500_000  # visits copied at once, since each landmark has its own history
 
-Times: TypeAlias = Sequence[Any] | pd.DataFrame | str | float
+type Times = Sequence[Any] | pd.DataFrame | str | float
 
 
 def require_horizon(horizon: object) -> float:

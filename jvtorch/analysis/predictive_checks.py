@@ -38,7 +38,7 @@ class Checks:
     marker: pd.DataFrame
 
 
-Rows = dict[str, float]
+type Rows = dict[str, float]
 
 
 def posterior_checks(result: Result, cohort: Cohort, seed: int) -> Checks:

@@ -5,6 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy from statsmodels.discrete.discrete_model import MNLogit, NegativeBinomial
+lazy from statsmodels.duration.hazard_regression import PHReg
+lazy from statsmodels.genmod import families
+lazy from statsmodels.genmod.generalized_linear_model import GLM
+lazy from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 
 def regress(
@@ -30,7 +35,7 @@ def regress(
             found = _MODELS[family](outcome, root * orthonormal, exposure, weights)
             converged = getattr(found, "converged", True) and getattr(found, "mle_retvals", {}).get("converged", True)
             covariance = found.cov_params()
-        except (np.linalg.LinAlgError, ValueError):
+        except np.linalg.LinAlgError, ValueError:
             return nothing, nothing
         size, back = columns * predictors, np.kron(np.eye(predictors), root * np.linalg.inv(triangle))
         estimate = np.ravel(found.params, "F")[:size]
@@ -42,9 +47,6 @@ def regress(
 
 def _glm(distribution: str, link: str) -> Callable[..., Any]:
     def fit(outcome: np.ndarray, design: np.ndarray, exposure: np.ndarray, weights: np.ndarray | None) -> Any:
-        from statsmodels.genmod import families
-        from statsmodels.genmod.generalized_linear_model import GLM
-
         family = getattr(families, distribution)(getattr(families.links, link)())
         model = GLM(outcome, design, family, offset=exposure.sum(1), var_weights=weights)
         return model.fit(cov_type="nonrobust" if weights is None else "HC0")
@@ -53,26 +55,18 @@ def _glm(distribution: str, link: str) -> Callable[..., Any]:
 
 
 def _negative_binomial(outcome: np.ndarray, design: np.ndarray, exposure: np.ndarray, weights: None) -> Any:
-    from statsmodels.discrete.discrete_model import NegativeBinomial
-
     return NegativeBinomial(outcome, design, offset=exposure.sum(1)).fit(disp=False, maxiter=200)
 
 
 def _ordinal(outcome: np.ndarray, design: np.ndarray, exposure: np.ndarray, weights: None) -> Any:
-    from statsmodels.miscmodels.ordinal_model import OrderedModel
-
     return OrderedModel(outcome, design, distr="logit").fit(method="bfgs", disp=False, maxiter=200)
 
 
 def _nominal(outcome: np.ndarray, design: np.ndarray, exposure: np.ndarray, weights: None) -> Any:
-    from statsmodels.discrete.discrete_model import MNLogit
-
     return MNLogit(outcome, design).fit(disp=False)
 
 
 def _cox(outcome: np.ndarray, design: np.ndarray, exposure: np.ndarray, weights: None) -> Any:
-    from statsmodels.duration.hazard_regression import PHReg
-
     # statsmodels counts a subject as at risk at its very entry.
     return PHReg(exposure[:, 1], design, outcome, np.nextafter(exposure[:, 0], np.inf)).fit()
 

@@ -37,7 +37,7 @@ def simulate_values(
     """See `JointModel.simulate`."""
     try:
         values = {str(name): float(value) for name, value in dict(values).items()}
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError("The values must be a mapping from parameter names to numbers.") from None
     frame = _with_marker(model, visits, subjects)
     model, stand_ins = _stand_in_outcome(model, frame, subjects, values)

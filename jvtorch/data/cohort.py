@@ -44,7 +44,7 @@ class Cohort:
         """Each visit's subject, (visits,)."""
         return torch.from_numpy(self.tables.owner)
 
-    def select(self, keep: np.ndarray) -> "Cohort":
+    def select(self, keep: np.ndarray) -> Cohort:
         """The subjects where `keep` (subjects,) is true."""
         visits = keep[self.tables.owner]
         long = (each[visits] for each in (self.marker, self.fixed, self.random, self.variance))
@@ -69,7 +69,7 @@ class Encoding:
     typical: dict[str, dict[str, float]] = field(default_factory=dict)  # summaries of the numeric outcome covariates
 
     @classmethod
-    def learn(cls, model: Specification, tables: Tables) -> "Encoding":
+    def learn(cls, model: Specification, tables: Tables) -> Encoding:
         """Learn levels, knots and scales from the rows that the fit will use."""
         if tables.visits.empty:
             causes = "; ".join(f"{count:,} {cause}" for cause, count in tables.left_out.items())
@@ -126,7 +126,7 @@ class Encoding:
         assert self.covariates is not None
         return self.covariates.matrix(_with_ones(self.model, subjects))
 
-    def with_terms(self) -> "Encoding":
+    def with_terms(self) -> Encoding:
         """Give the designs of a stored encoding their terms again, from the model's formulas."""
         model = self.model
         terms = {

@@ -90,7 +90,7 @@ class Design:
     owners: list[int] = field(default_factory=list)  # the term that each column comes from
 
     @classmethod
-    def learn(cls, terms: list[Term], frame: pd.DataFrame, reference: Mapping[str, object]) -> "Design":
+    def learn(cls, terms: list[Term], frame: pd.DataFrame, reference: Mapping[str, object]) -> Design:
         """Fit the terms to a tidy frame without missing values, indexed by subject."""
         design = cls(terms)
         for factor in (factor for term in terms for factor in term):

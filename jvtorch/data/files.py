@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+lazy import duckdb
+lazy import pyreadstat
 
 from jvtorch.data.columns import MISSING_TEXT, label
 from jvtorch.errors import InputError, require_known
@@ -81,8 +83,6 @@ def read(path: str | os.PathLike[str], **options: Any) -> pd.DataFrame:
 
 
 def _read_text(file: Path, options: Mapping[str, Any]) -> pd.DataFrame:
-    import duckdb
-
     text = file.read_text(options.get("encoding", "utf-8")).removeprefix("\ufeff")
     text = re.sub(r"\n +(?=\n|\Z)", "\n", text)  # a line of spaces is a blank line
     # All cells come as text and no line is skipped or taken as a comment, so the sniffer decides only the dialect.
@@ -112,8 +112,6 @@ def _read_binary(file: Path, kind: str, options: Mapping[str, Any]) -> pd.DataFr
         if len(filled) != 1:
             raise InputError(f"{file} has {len(filled)} sheets with data {list(filled)}. Choose one with `sheet`.")
         return filled.popitem()[1]
-    import pyreadstat
-
     reader = {".sav": pyreadstat.read_sav, ".sas7bdat": pyreadstat.read_sas7bdat, ".xpt": pyreadstat.read_xport}[kind]
     labels = {"apply_value_formats": True} if kind == ".sav" else {}
     return reader(str(file), encoding=options.get("encoding"), **labels)[0]
@@ -147,7 +145,7 @@ class _Cells(NamedTuple):
     text: pd.Series  # the values that are not missing, by code
 
     @classmethod
-    def of(cls, column: pd.Series, missing: list[str], decimal: str = ".") -> "_Cells":
+    def of(cls, column: pd.Series, missing: list[str], decimal: str = ".") -> _Cells:
         codes, values = pd.factorize(column)
         text = pd.Series([label(value) for value in values.tolist()], dtype=object)
         absent = text.isin([*MISSING_TEXT, *missing])

@@ -55,7 +55,7 @@ def check_latent_terms(terms: list[Term]) -> None:
             check_knots(knot_setting(factor))
         try:
             evaluate(_expression(factor), dict.fromkeys(factor.variables, torch.ones((), dtype=torch.float64)))
-        except (NotImplementedError, ArithmeticError, ValueError, TypeError):
+        except NotImplementedError, ArithmeticError, ValueError, TypeError:
             raise InputError(
                 f"Cannot use {factor.text}: own effects take only arithmetic, log, exp, sqrt and an outer rcs()."
             ) from None

@@ -27,13 +27,13 @@ class OutcomeCoding:
     duration: Design | None
 
     @classmethod
-    def learn(cls, model: Specification, subjects: pd.DataFrame) -> "OutcomeCoding":
+    def learn(cls, model: Specification, subjects: pd.DataFrame) -> OutcomeCoding:
         """From tidy subjects without missing values."""
         coding = cls.learn_response(model, subjects)
         return replace(coding, offset=_learn_numbers(model.offsets, subjects)) if model.offsets else coding
 
     @classmethod
-    def learn_response(cls, model: Specification, subjects: pd.DataFrame) -> "OutcomeCoding":
+    def learn_response(cls, model: Specification, subjects: pd.DataFrame) -> OutcomeCoding:
         """`learn`, for the left side alone."""
         factor = model.outcome_response
         assert factor is not None
@@ -43,7 +43,7 @@ class OutcomeCoding:
         reference = model.reference.get(source_column(factor.text))
         return replace(coding, levels=_LEVELS[model.kind](model, coding._values(model, subjects), reference))
 
-    def with_terms(self, model: Specification) -> "OutcomeCoding":
+    def with_terms(self, model: Specification) -> OutcomeCoding:
         """Give the designs of a stored coding their terms again."""
         entry, duration = model.follow_up
         factors: dict[str, Sequence[Factor | None]] = {"response": [model.outcome_response], "offset": model.offsets}

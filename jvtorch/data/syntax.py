@@ -41,7 +41,7 @@ class Factor:
 
     text: str
     tree: ast.expr
-    arguments: tuple["Factor", ...] = ()  # of Surv() and offset()
+    arguments: tuple[Factor, ...] = ()  # of Surv() and offset()
 
     @cached_property
     def variables(self) -> list[str]:
@@ -64,7 +64,7 @@ class Factor:
         return max((power for power in powers if isinstance(power, int | float)), default=1)
 
 
-Term = tuple[Factor, ...]  # empty for the intercept
+type Term = tuple[Factor, ...]  # empty for the intercept
 
 
 def is_text_literal(node: ast.AST) -> bool:
@@ -274,7 +274,7 @@ class _Checker:
             )
         try:
             value = ast.literal_eval(node)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise self.refuse(node) from None
         if not all(
             str(each.value).isidentifier()

@@ -34,14 +34,14 @@ class Tables:
     row_owner: np.ndarray  # (rows of the user's frame,): its row in `subjects`, or -1
     subjects_left_out: dict[str, int] = field(default_factory=dict)
 
-    def select(self, keep: np.ndarray) -> "Tables":
+    def select(self, keep: np.ndarray) -> Tables:
         """The subjects where `keep` (subjects,) is true."""
         places, tables = np.append(np.where(keep, keep.cumsum() - 1, -1), -1), self.select_visits(keep[self.owner])
         return replace(
             tables, subjects=self.subjects[keep], owner=places[tables.owner], row_owner=places[self.row_owner]
         )
 
-    def select_visits(self, keep: np.ndarray) -> "Tables":
+    def select_visits(self, keep: np.ndarray) -> Tables:
         """All the subjects, with the visits where `keep` (visits,) is true."""
         return replace(self, visits=self.visits[keep], owner=self.owner[keep], rows=self.rows[keep])
 
@@ -122,7 +122,7 @@ def tidy_tables(
 
 
 def _per_subject(
-    model: Specification, frames: "_Frames", table: pd.DataFrame, timing: dict[str, np.ndarray], names: list[str]
+    model: Specification, frames: _Frames, table: pd.DataFrame, timing: dict[str, np.ndarray], names: list[str]
 ) -> pd.DataFrame:
     """A row per subject. first() and last() see only the visits without a fault of timing."""
     in_time = ~np.any([np.zeros(len(table), bool), *timing.values()], axis=0)
@@ -134,7 +134,7 @@ def _per_subject(
 
 
 def _follow_up_faults(
-    model: Specification, frames: "_Frames", table: pd.DataFrame, timing: dict[str, np.ndarray]
+    model: Specification, frames: _Frames, table: pd.DataFrame, timing: dict[str, np.ndarray]
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The subjects whose follow-up ends by their entry, and the visits that a survival outcome rules out."""
     for factor in filter(None, model.follow_up):
@@ -166,7 +166,7 @@ def visit_columns(
     return pd.DataFrame({name: frames.by_visit(name).array for name in names}, np.flatnonzero(frames.kept[0]))
 
 
-def _timing_faults(model: Specification, frames: "_Frames", table: pd.DataFrame) -> dict[str, np.ndarray]:
+def _timing_faults(model: Specification, frames: _Frames, table: pd.DataFrame) -> dict[str, np.ndarray]:
     if model.until is None:
         return {}
     if model.until_column is not None:

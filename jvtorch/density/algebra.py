@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Vector = Sequence[Tensor]
-Matrix = Sequence[Vector]
+type Vector = Sequence[Tensor]
+type Matrix = Sequence[Vector]
 
 
 def total(terms: Vector) -> Tensor:
@@ -92,7 +92,7 @@ class Conditional(NamedTuple):
         variance = variance.clamp(min=10 * torch.finfo(variance.dtype).eps * direction.square().sum(0) + 1e-30)
         return towards / variance, variance
 
-    def fix(self, direction: Tensor, score: Tensor) -> "Conditional":
+    def fix(self, direction: Tensor, score: Tensor) -> Conditional:
         """Condition on the product with `direction` being `score` SDs above its mean."""
         gain, variance = self._gain(direction)
         step = gain * variance.sqrt()

@@ -20,11 +20,15 @@ from zipfile import BadZipFile
 import torch
 from platformdirs import user_cache_path
 from torch import Tensor
+lazy from torch._inductor import aoti_compile_and_package
+lazy from torch._subclasses import FakeTensorMode
+lazy from torch.fx.experimental.proxy_tensor import make_fx
+lazy from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from jvtorch.density.packages import Package, load_package
 from jvtorch.tensors import list_tensors, map_tensors
 
-Function = Callable[..., Sequence[Tensor]]
+type Function = Callable[..., Sequence[Tensor]]
 # Sizes to trace with: distinct, so that no two axes are taken for one, and typical, to guide the code generator.
 EXAMPLE_SIZES = {"c": 8, "n": 1000, "k": 11, "p": 23, "r": 29, "m": 31, "z": 37, "s": 41, "i": 13, "j": 17}
 OPTIONS = {
@@ -80,7 +84,7 @@ def compile_function(
     if path not in _loaded:
         try:
             _loaded[path] = load_package(path, tensors[0].device)
-        except (OSError, RuntimeError, BadZipFile):
+        except OSError, RuntimeError, BadZipFile:
             announce()
             with _without_collecting():
                 _build(flat_function, examples, axes, path)
@@ -112,11 +116,6 @@ def _without_collecting() -> Iterator[None]:
 
 
 def _build(function: Function, examples: list[Tensor], spelled: Sequence[str], path: Path) -> None:
-    from torch._inductor import aoti_compile_and_package
-    from torch._subclasses import FakeTensorMode
-    from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
-
     mode = FakeTensorMode(shape_env=ShapeEnv())
     symbolic = [
         mode.from_tensor(

@@ -213,7 +213,7 @@ class Integrand:
             return value
         return value + self.subjects.has_outcome * self.likelihood.constant
 
-    def at_entry(self, with_marker: bool) -> "Integrand":
+    def at_entry(self, with_marker: bool) -> Integrand:
         """The integrand of reaching one's entry, with or without the marker."""
         assert self.form.likelihood is not None
         observed, is_delayed = self.form.likelihood.at_entry(self.subjects.outcome)
@@ -222,16 +222,16 @@ class Integrand:
             subjects = subjects._replace(series=None, visits=0 * subjects.visits, floor=0 * subjects.floor)
         return Integrand(self.form, self.coefficients, subjects)
 
-    def log_selection(self, place: "Placement") -> Tensor | float:
+    def log_selection(self, place: Placement) -> Tensor | float:
         """The log probability (chains, subjects) that a member of the population reaches each subject's entry."""
         if not self.form.truncated:
             return 0.0
         unseen = self.at_entry(with_marker=False)
         return unseen.subjects.has_outcome * unseen.integrate(*place(unseen)).clamp(min=LEAST_LOG_SELECTION)
 
-    def log_likelihood(self, place: "Placement") -> Tensor:
+    def log_likelihood(self, place: Placement) -> Tensor:
         """Each subject's log likelihood (chains, subjects), given that it was there to be seen."""
         return self.integrate(*place(self)) - self.log_selection(place)
 
 
-Placement = Callable[[Integrand], tuple[Tensor, Tensor]]  # nodes u - mu and their log weights
+type Placement = Callable[[Integrand], tuple[Tensor, Tensor]]  # nodes u - mu and their log weights

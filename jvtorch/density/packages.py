@@ -12,7 +12,7 @@ from torch import Tensor
 
 from jvtorch.threads import MOST_THREADS
 
-Package = Callable[[list[Tensor]], list[Tensor]]
+type Package = Callable[[list[Tensor]], list[Tensor]]
 
 _address = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 _capsule = ctypes.PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))

@@ -42,7 +42,7 @@ class Population(NamedTuple):
         """The covariance of (b, u), (chains, q + 1, q + 1)."""
         return self.scale_tril @ self.scale_tril.mT
 
-    def select(self, chains: slice) -> "Population":
+    def select(self, chains: slice) -> Population:
         """Some of the batch."""
         return Population(*(field[chains] for field in self))
 

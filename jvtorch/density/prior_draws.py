@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+lazy from scipy.special import stdtr, stdtrit
 
 from jvtorch.density.correlations import to_partials, triangular_factor
 from jvtorch.density.parameters import Parametrisation, Population
@@ -86,7 +87,5 @@ def _draw_sd(choice: Choice, count: int, random: np.random.Generator) -> np.ndar
 def _draw_t(
     freedom: float, location: float, scale: float, low: float, high: float, count: int, random: np.random.Generator
 ) -> np.ndarray:
-    from scipy.special import stdtr, stdtrit
-
     least, most = stdtr(freedom, (location - np.array([high, low])) / scale)
     return location - scale * stdtrit(freedom, least + (most - least) * random.random(count))

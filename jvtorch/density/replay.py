@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-Pair = tuple[Tensor, Tensor]
+type Pair = tuple[Tensor, Tensor]
 CALLS_BEFORE_RECORDING = 5  # of one shape: these warm the libraries up, and rare shapes are not worth the memory
 MOST_GRAPHS = 2
 

@@ -56,7 +56,7 @@ class Triangles(NamedTuple):
     reached: Tensor  # (p + 1, q, subjects): the fixed design and the marker on those q rows
     leftover: Tensor  # (r + 1, rows, subjects): the same on the rest, for the r fixed directions that get there
 
-    def select(self, index: Tensor | slice) -> "Triangles":
+    def select(self, index: Tensor | slice) -> Triangles:
         """Some of the subjects."""
         return Triangles(*(field[..., index].contiguous() for field in self))
 
@@ -139,7 +139,7 @@ class Rows(NamedTuple):
     starts: Tensor  # (subjects,)
     counts: Tensor  # (subjects,)
 
-    def select(self, index: Tensor | slice) -> "Rows":
+    def select(self, index: Tensor | slice) -> Rows:
         """Some of the subjects."""
         return self._replace(starts=self.starts[index], counts=self.counts[index])
 
@@ -178,12 +178,12 @@ class Subjects(NamedTuple):
     has_outcome: Tensor  # (subjects,): 1 or 0
     covariates: Tensor  # (k, subjects): ones, then the outcome's observed covariates, standardised
 
-    def select(self, index: Tensor | slice) -> "Subjects":
+    def select(self, index: Tensor | slice) -> Subjects:
         """Some of the subjects, contiguous in memory."""
         assert isinstance(self.series, Triangles | Rows)
         return Subjects(self.series.select(index), *(field[..., index].contiguous() for field in self[1:]))
 
-    def compact(self) -> "Subjects":
+    def compact(self) -> Subjects:
         """Without the rows of subjects that were not selected."""
         if not isinstance(rows := self.series, Rows):
             return self
@@ -191,7 +191,7 @@ class Subjects(NamedTuple):
         kept = (rows.starts - starts).repeat_interleave(rows.counts) + torch.arange(int(rows.counts.sum()))
         return self._replace(series=Rows._make([*map_tensors(lambda each: each[kept], rows[:-2]), starts, rows.counts]))
 
-    def ready(self, dtype: torch.dtype = torch.float64, device: torch.device | None = None) -> "Subjects":
+    def ready(self, dtype: torch.dtype = torch.float64, device: torch.device | None = None) -> Subjects:
         """These subjects as `Integrand` takes them."""
         padded = self._replace(series=self.series.padded()) if isinstance(self.series, Rows) else self
         return map_tensors(lambda each: each.to(device, dtype if each.is_floating_point() else None), padded)

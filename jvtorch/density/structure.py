@@ -41,7 +41,7 @@ class Form(NamedTuple):
         """How many points each subject has, under a rule in u with so many nodes."""
         return self.points * (nodes if self.random_variance else 1)
 
-    def without_outcome(self) -> "Form":
+    def without_outcome(self) -> Form:
         """The marker's form."""
         return Form(*self[:3])
 

@@ -15,7 +15,7 @@ def choose_device(name: str | torch.device) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name)
-    except (RuntimeError, TypeError):
+    except RuntimeError, TypeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise InputError(

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+lazy from arviz_stats.base import array_stats
 
 MAX_R_HAT = 1.01
 MIN_ESS = 400
@@ -13,8 +14,6 @@ _filters = threading.Lock()  # the warning filters belong to the whole process
 
 
 def _arviz(function: str, values: np.ndarray, **options: Any) -> Any:
-    from arviz_stats.base import array_stats
-
     with _filters, warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         return getattr(array_stats, function)(values, **options)

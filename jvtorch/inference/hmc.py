@@ -24,7 +24,7 @@ class Point(NamedTuple):
     target_log_density: Tensor  # (chains,): of `position`
     target_gradient: Tensor  # (chains, dimension): of that
 
-    def select(self, chains: Tensor) -> "Point":
+    def select(self, chains: Tensor) -> Point:
         """Some of the chains."""
         return Point(*(field[chains] for field in self))
 

@@ -28,7 +28,7 @@ class Bend(NamedTuple):
     skew: Tensor  # (): normal' push, inside (-1, 1) so that the map is one to one
 
     @classmethod
-    def from_weights(cls, weights: Tensor, frame: Gaussian) -> "Bend":
+    def from_weights(cls, weights: Tensor, frame: Gaussian) -> Bend:
         """From any 2 dimension + 1 numbers: a normal, a push and an offset in the frame's standard coordinates."""
         normal, push, offset = *weights[:-1].chunk(2), weights[-1]
         skew = MOST_SKEW * (normal @ push).tanh()

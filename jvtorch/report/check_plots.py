@@ -1,7 +1,6 @@
 """Figures that say whether to believe a fit."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -14,15 +13,13 @@ from jvtorch.analysis.outcome_checks import DECILE, KAPLAN_MEIER
 from jvtorch.data.cohort import read_cohort
 from jvtorch.errors import require_known
 from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, name_axes, panels, plain
-
-if TYPE_CHECKING:
-    from jvtorch.fit import Fit
-    from jvtorch.model import JointModel
+lazy from jvtorch.fit import Fit
+lazy from jvtorch.model import JointModel
 
 TRACE_POINTS, TRACE_CHAINS = 250, 8
 
 
-def traces(fit: "Fit", parameters: Sequence[str] | None = None) -> Figure:
+def traces(fit: Fit, parameters: Sequence[str] | None = None) -> Figure:
     """Each parameter's draws in order, a colour per chain, thinned for display."""
     names = fit.result.names
     parameters = names if parameters is None else [parameters] if isinstance(parameters, str) else parameters
@@ -66,7 +63,7 @@ def _against_replicates(axis: Axes, table: pd.DataFrame) -> None:
     axis.set(xlim=(-4.6, 4.6), ylim=(len(table) - 0.5, -0.5))
 
 
-def checks(fit: "Fit", *, seed: int = 0, labels: Mapping[str, str] | None = None) -> Figure:
+def checks(fit: Fit, *, seed: int = 0, labels: Mapping[str, str] | None = None) -> Figure:
     """The marker against replicates, each check, the subjects' p-values, the outcome by decile, and Kaplan-Meier."""
     names, table = Names(fit.result.blueprint.encoding, labels), fit.check(seed=seed)
     deciles, curve = (table[table.index.str.contains(words)] for words in (f"{DECILE}\\d+$", f"^{KAPLAN_MEIER}"))
@@ -99,7 +96,7 @@ def _in_bands(axis: Axes, places: np.ndarray, table: pd.DataFrame) -> None:
 
 
 def prior_check(
-    model: "JointModel",
+    model: JointModel,
     visits: pd.DataFrame,
     subjects: pd.DataFrame | None = None,
     *,

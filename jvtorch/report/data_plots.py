@@ -1,7 +1,6 @@
 """Figures of the data, before any fit."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -12,9 +11,7 @@ from jvtorch.analysis.description import read_waves
 from jvtorch.data.cohort import Cohort, Encoding, read_cohort
 from jvtorch.options import require_count
 from jvtorch.report.style import BLUE, Names, name_axes, panels, plain
-
-if TYPE_CHECKING:
-    from jvtorch.model import JointModel
+lazy from jvtorch.model import JointModel
 
 MOST_PATTERNS = 15
 
@@ -47,7 +44,7 @@ def time_axis(encoding: Encoding, cohort: Cohort) -> tuple[np.ndarray, np.ndarra
 
 
 def spaghetti(
-    model: "JointModel",
+    model: JointModel,
     visits: pd.DataFrame,
     subjects: pd.DataFrame | None = None,
     *,
@@ -80,7 +77,7 @@ def draw_spaghetti(
 
 
 def missingness(
-    model: "JointModel",
+    model: JointModel,
     visits: pd.DataFrame,
     subjects: pd.DataFrame | None = None,
     *,

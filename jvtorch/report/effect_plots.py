@@ -1,7 +1,7 @@
 """Figures of what a fit found."""
 
 from collections.abc import Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,16 +15,14 @@ from jvtorch.data.tables import match_subjects
 from jvtorch.errors import InputError
 from jvtorch.report.data_plots import sample_by_outcome, time_axis
 from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, name_axes, panels, plain
-
-if TYPE_CHECKING:
-    from jvtorch.fit import Fit
+lazy from jvtorch.fit import Fit
 
 RUG_TICKS = 200
 MOST_PANELS = 24
 CURVE_TIMES = 25
 
 
-def subject_effects(fit: "Fit", *, tails: bool = True, labels: Mapping[str, str] | None = None) -> Figure:
+def subject_effects(fit: Fit, *, tails: bool = True, labels: Mapping[str, str] | None = None) -> Figure:
     """Histograms of the subjects' posterior mean effects, with any knots. Without `tails`, the extremes are cut off."""
     blueprint, table = fit.result.blueprint, fit.subject_effects()
     names, shown = (
@@ -56,7 +54,7 @@ def subject_effects(fit: "Fit", *, tails: bool = True, labels: Mapping[str, str]
 
 
 def fitted(
-    fit: "Fit",
+    fit: Fit,
     ids: Sequence[Any] | None = None,
     *,
     per_group: int = 4,
@@ -94,7 +92,7 @@ def _panel_count(members: Sized) -> int:
 
 
 def effects(
-    fit: "Fit",
+    fit: Fit,
     predictors: Sequence[str] | None = None,
     *,
     at: Mapping[str, Any] | None = None,
@@ -145,7 +143,7 @@ def effects(
     return figure
 
 
-def forest(fit: "Fit", *, labels: Mapping[str, str] | None = None) -> Figure:
+def forest(fit: Fit, *, labels: Mapping[str, str] | None = None) -> Figure:
     """`fit.effects()` as a forest plot."""
     table, names = fit.effects().iloc[::-1], Names(fit.result.blueprint.encoding, labels)
     is_ratio = "ratio" in table
@@ -172,7 +170,7 @@ def forest(fit: "Fit", *, labels: Mapping[str, str] | None = None) -> Figure:
 
 
 def risk_history(
-    fit: "Fit",
+    fit: Fit,
     visits: pd.DataFrame,
     subjects: pd.DataFrame | None = None,
     *,
@@ -190,7 +188,7 @@ def risk_history(
 
 
 def survival(
-    fit: "Fit",
+    fit: Fit,
     visits: pd.DataFrame,
     subjects: pd.DataFrame | None = None,
     *,

@@ -4,7 +4,6 @@ import base64
 import io
 from collections.abc import Mapping
 from html import escape
-from typing import TYPE_CHECKING
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -18,9 +17,7 @@ from jvtorch.analysis.description import describe, waves
 from jvtorch.report import plots
 from jvtorch.report.data_plots import draw_missingness, draw_spaghetti
 from jvtorch.report.style import Names
-
-if TYPE_CHECKING:
-    from jvtorch.fit import Fit
+lazy from jvtorch.fit import Fit
 
 LEAST_CELL = 5  # subjects: a smaller group's summary comes too close to one subject's values
 MOST_TRACES = 48
@@ -63,7 +60,7 @@ def _image(figure: Figure, description: str) -> str:
     )
 
 
-def render(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> str:
+def render(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> str:
     """The page."""
     result, encoding = fit.result, fit.result.blueprint.encoding
     model = encoding.model
@@ -100,14 +97,14 @@ def render(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> s
     return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"
 
 
-def _failed_checks(fit: "Fit") -> str:
+def _failed_checks(fit: Fit) -> str:
     failed = fit.check().query("not passed").index if fit.has_data else []
     return (
         f"The model does not reproduce the data in: {'; '.join(failed)}. See the checks below." if len(failed) else ""
     )
 
 
-def _covariance(fit: "Fit") -> list[str]:
+def _covariance(fit: Fit) -> list[str]:
     if lacking_columns(fit.result.blueprint.encoding):
         return []
     tables = [fit.within_covariance(), fit.within_covariance(correlation=True), fit.icc()]
@@ -124,7 +121,7 @@ def _covariance(fit: "Fit") -> list[str]:
     ]
 
 
-def _effects(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
+def _effects(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
     contrasts = Contrasts(fit.result)
     if not contrasts.predictors:
         return []
@@ -179,7 +176,7 @@ def _comparators(table: pd.DataFrame) -> list[str]:
     return parts
 
 
-def _data(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
+def _data(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
     parts = [_heading("Data"), _table(pd.Series(printing.data_rows(fit.result)).to_frame(), "words", header=False)]
     if not fit.has_data:
         return parts
@@ -193,7 +190,7 @@ def _data(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> li
     return parts
 
 
-def _subjects(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
+def _subjects(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
     if not fit.result.blueprint.effect_names:
         return []
     parts = [
@@ -207,7 +204,7 @@ def _subjects(fit: "Fit", individuals: bool, labels: Mapping[str, str] | None) -
     return parts + ([_image(plots.fitted(fit, labels=labels), "Observed and fitted markers")] if individuals else [])
 
 
-def _checks(fit: "Fit", labels: Mapping[str, str] | None) -> list[str]:
+def _checks(fit: Fit, labels: Mapping[str, str] | None) -> list[str]:
     table = fit.check()
     return [
         _heading("Checks"),

@@ -14,6 +14,7 @@ import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+lazy from scipy.interpolate import BSpline
 
 from jvtorch.density.families.base import Family, Points
 from jvtorch.density.families.counts import PoissonKernel
@@ -99,8 +100,6 @@ class Survival(Family):
 
     @cached_property
     def _splines(self) -> Any:
-        from scipy.interpolate import BSpline
-
         return BSpline([*self.knots[:1] * 2, *self.knots, *self.knots[-1:] * 2], np.eye(len(self.knots) + 1), 2)
 
     def basis(self, log_time: Tensor) -> tuple[Tensor, Tensor]:
