@@ -1,6 +1,6 @@
 """Does how much a person's measurements fluctuate predict a later outcome? Start with `JointModel`."""
 
-from jvtorch.errors import ConvergenceWarning, InputError, PriorWarning, Stopped
+from jvtorch.errors import ConvergenceWarning, DataWarning, InputError, PriorWarning, Stopped
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 lazy from jvtorch import examples
@@ -14,6 +14,7 @@ lazy from jvtorch.studies import study
 __version__ = "0.1.0"
 __all__ = [
     "ConvergenceWarning",
+    "DataWarning",
     "Fit",
     "InputError",
     "JointModel",

@@ -61,7 +61,7 @@ def read_design(section: dict[str, Any], model: Specification, folder: Path) -> 
     require_known("key in [design]:", section, ("times", "covariates", "path"))
     times = section.get("times")
     if (
-        model.time is None
+        not model.time
         or not isinstance(times, list)
         or not times
         or not all(isinstance(time, int | float) for time in times)

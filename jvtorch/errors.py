@@ -12,6 +12,10 @@ class ConvergenceWarning(UserWarning):
     """A fit's estimates should not be relied on."""
 
 
+class DataWarning(UserWarning):
+    """The data can be fitted, but some of them look like a mistake. The message names the values and the cure."""
+
+
 class PriorWarning(UserWarning):
     """The data say too little of some parameters: the prior decides them, or their estimates lie on a boundary."""
 

@@ -158,7 +158,7 @@ CASES = {
     "negative_binomial": _case(_PLAIN, {"outcome_dispersion": 0.6}, family="negative_binomial", outcome=_COUNTS),
     "survival": _case(_SLOPES, _WEIBULL, outcome="Surv(end, w) ~ b0 + log_variance + z"),
     "delayed_entry": _case(
-        _SLOPES, _WEIBULL, outcome="Surv(entry, end, w) ~ b0 + log_variance + z", baseline="weibull", time=None
+        _SLOPES, _WEIBULL, outcome="Surv(entry, end, w) ~ b0 + log_variance + z", baseline="weibull", time=False
     ),
     "curved": _case(
         {"Intercept": 3.0, "b0": -2.4, "b1": 3.0, "I(b0 ** 2)": 0.4, "log_variance": 0.6, "b0:b1": -0.5},

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import torch
@@ -61,8 +61,8 @@ class JointModel:
         `"all"` correlates the coefficients and the log variance; `"coefficients"` keeps the log variance
         independent of them; `"none"` keeps all independent.
     time
-        The time column, for `until`, `first()`, `last()`, `residual`, tables and plots. With a survival outcome it
-        must be on the clock of `Surv`, and visits after the event are left out.
+        The time column, for `until`, `first()`, `last()`, `residual`, tables and plots. A survival outcome needs it,
+        on the clock of `Surv`, and visits after the event are left out; False says that all came before follow-up.
     residual
         The correlation of a subject's residuals: `"independent"`, `"ar1"` in continuous time, or `"unstructured"`.
     until
@@ -90,7 +90,7 @@ class JointModel:
         variance: str = "1",
         random_variance: bool = True,
         correlate: str = "all",
-        time: str | None = None,
+        time: str | Literal[False] | None = None,
         residual: str = "independent",
         until: float | str | datetime.date | None = None,
         reference: Mapping[str, Any] | None = None,

@@ -100,7 +100,7 @@ def _marker_only(encoding: Encoding, cohort: Cohort) -> tuple[Blueprint, Reduced
     draft = draft_blueprint(encoding, cohort)
     reduced, maps = draft.without_outcome().reduce(cohort), draft.maps
     weak = bool(maps.residuals.size or not maps.random_variance)
-    weak = weak and not covariances_identify(maps, cohort, encoding.model.time)
+    weak = weak and not covariances_identify(maps, cohort, encoding.model.time or None)
     if weak and not maps.random_variance:
         raise InputError(f"The model is not identified. {confounding(encoding)}")
     return replace(draft, exact_floor=reduced.exact_floor, weakly_identified=weak), reduced

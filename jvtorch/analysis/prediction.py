@@ -59,7 +59,7 @@ def predict(
         cohort = encoding.cohort(tables)
         window = None if horizon is None else _survived(encoding, cohort)[:, None] + [0, horizon]
         return risks(result, cohort, result.reduce(cohort), window)
-    if (encoding.time if horizon is None else encoding.model.time) is None:
+    if not (encoding.time if horizon is None else encoding.model.time):
         raise InputError("Predicting at given times needs the model's `time` column.")
     return _at_times(result, encoding, visits, subjects, tables, times, horizon)
 
@@ -67,7 +67,7 @@ def predict(
 def _survived(encoding: Encoding, cohort: Cohort) -> np.ndarray:
     """The time that each subject is known to have reached: its entry, or its last visit."""
     reached = cohort.exposure[:, 0].nan_to_num(0).numpy()
-    if encoding.model.time is not None:
+    if encoding.model.time:
         np.fmax.at(reached, cohort.tables.owner, cohort.tables.visits[encoding.model.time].to_numpy())
     return reached
 
@@ -86,7 +86,7 @@ def _survival_curves(
     window = np.column_stack([_survived(encoding, cohort)[owner], when])
     table = risks(result, cohort, result.reduce(cohort), window, owner)
     table.index = pd.MultiIndex.from_arrays([table.index, when], names=[model.subject, model.time or "time"])
-    if model.time is None:
+    if not model.time:
         return table
     markers = _at_times(result, encoding, visits, subjects, tables, times, None, with_risks=False).filter(like="marker")
     return table.assign(**{str(name): column.array for name, column in markers.items()})

@@ -108,7 +108,7 @@ def _with_marker(model: Specification, visits: pd.DataFrame, subjects: pd.DataFr
         if not isinstance(factor.tree, ast.Name) or PICK.fullmatch(factor.text):
             raise InputError(f"Simulating needs a column as the outcome, not {factor.text}.")
     if duration and not _has(duration.text, frame, subjects):
-        if model.time is None:
+        if not model.time:
             raise InputError(f"Simulating survival needs the end of each follow-up in {duration.text!r}, or a `time`.")
         time = columns.require_numbers(visit_columns(model, frame, subjects, [model.time])[model.time])
         frame[duration.text] = (
@@ -161,7 +161,7 @@ def _fill(encoding: Encoding, frame: pd.DataFrame, cohort: Cohort) -> pd.DataFra
     marker[tables.rows] = invert(model.marker_response, cohort.marker.numpy())
     if duration := model.follow_up[1]:
         frame[duration.text] = np.append(cohort.exposure[:, 1], np.nan)[tables.row_owner]
-        if model.time is not None:
+        if model.time:
             event_time = cohort.exposure[:, 1].where(cohort.outcome > 0, torch.inf).numpy()
             marker[tables.rows[tables.visits[model.time].to_numpy() > event_time[tables.owner]]] = np.nan
     frame[model.marker_response.variables[0]] = marker

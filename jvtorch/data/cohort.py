@@ -63,6 +63,7 @@ class Encoding:
     variance: Design
     varying: list[str]  # the columns that change within a subject, the marker's own aside
     typical_visit: dict[str, float]  # the means of the marker's numeric predictors
+    time: str | None = None  # what orders the visits: the model's `time`, or else a column that can stand for it
     typical_times: list[float] = field(default_factory=list)  # the times if they are few, or else some quantiles
     covariates: Design | None = None
     outcome: OutcomeCoding | None = None
@@ -84,7 +85,8 @@ class Encoding:
         varying = [name for name in tables.varying() if name not in model.marker_response.variables]
         numbers = tables.visits[model.marker_predictors].select_dtypes(float)
         encoding = cls(model, marker, fixed, random, variance, varying, numbers.mean().to_dict())
-        if encoding.time in tables.visits.select_dtypes(float) and len(times := tables.visits[encoding.time].dropna()):
+        encoding = replace(encoding, time=model.time or encoding._stand_in_for_time(tables))
+        if encoding.time and len(times := tables.visits[encoding.time].dropna()):
             few = times.nunique() <= MOST_TIMES
             shown = times.unique() if few else times.quantile([0.1, 0.3, 0.5, 0.7, 0.9])
             encoding = replace(encoding, typical_times=np.unique(shown).tolist())
@@ -115,11 +117,11 @@ class Encoding:
         """The levels of the marker's factors."""
         return self.fixed.levels | self.random.levels | self.variance.levels
 
-    @property
-    def time(self) -> str | None:
-        """The model's time column or, without one, the first number that changes within subjects."""
+    def _stand_in_for_time(self, tables: Tables) -> str | None:
+        """The first number in the formulas that never repeats within a subject, those of `random` first."""
         candidates = [name for name in variables(self.model.random_terms) + self.varying if name in self.varying]
-        return self.model.time or next((name for name in candidates if name not in self.marker_levels), None)
+        numeric = (name for name in candidates if not columns.is_text(tables.visits[name]))
+        return next(filter(tables.never_repeats, numeric), None)
 
     def observed_columns(self, subjects: pd.DataFrame) -> np.ndarray:
         """The observed part of the outcome's design, for tidy subjects without missing values."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from jvtorch.data.columns import is_iso_date, label
 from jvtorch.data.syntax import Factor, Term, parse_equation, parse_terms, variables
@@ -34,7 +34,7 @@ class Specification:
     variance: str = "1"
     random_variance: bool = True
     correlate: str = "all"
-    time: str | None = None
+    time: str | Literal[False] | None = None
     residual: str = "independent"
     until: float | str | datetime.date | None = None
     reference: Mapping[str, Any] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Specification:
     baseline: str = "spline"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.subject, str) or not isinstance(self.time, str | None):
+        if not isinstance(self.subject, str) or not (isinstance(self.time, str | None) or self.time is False):
             raise InputError("`subject` and `time` are column names, in strings.")
         for name in ("reference", "priors"):
             if not isinstance(getattr(self, name), Mapping):
@@ -60,7 +60,7 @@ class Specification:
         require_known("`baseline` option", [self.baseline], ("spline", "weibull"))
         if not isinstance(self.random_variance, bool):
             raise InputError(f"`random_variance` is true or false; it is {self.random_variance!r}.")
-        if self.residual != "independent" and self.time is None:
+        if self.residual != "independent" and not self.time:
             raise InputError(f"residual={self.residual!r} needs the model's `time` column.")
         if () not in self.variance_terms:
             raise InputError("`variance` needs its intercept, which is the mean log variance. Leave out the 0.")
@@ -73,10 +73,17 @@ class Specification:
                 raise InputError(f"{factor.text} belongs in `outcome`, as {place}.")
         if self.outcome is not None:
             self._check_outcome()
+        else:
+            for name in ("family", "levels", "baseline"):
+                if getattr(self, name) != getattr(Specification, name):
+                    raise InputError(
+                        f"{name}={getattr(self, name)!r} describes the outcome, and this model has none. The marker "
+                        f"is always taken as normal. Give `outcome`, or leave `{name}` out."
+                    )
         if any(PICK.fullmatch(name) for name in self.visit_variables):
             raise InputError("first() and last() belong in the outcome formula.")
         picks = any(PICK.fullmatch(name) for name in self.subject_variables)
-        if self.time is None and (self.until is not None or picks):
+        if not self.time and (self.until is not None or picks):
             raise InputError("`until`, first() and last() need the model's `time` column.")
         named = [*self.visit_variables, *map(source_column, self.subject_variables)]
         require_known("column in `reference`:", self.reference, named)
@@ -90,6 +97,11 @@ class Specification:
             raise InputError(
                 f"family={self.family!r} does not go with the outcome {left.text}. A survival outcome, and no other, "
                 "is written Surv(time, event) or Surv(entry, time, event)."
+            )
+        if self.kind == "survival" and self.time is None:
+            raise InputError(
+                "A survival outcome needs `time`, the column of the visits' times on the clock of Surv(), so that "
+                "visits after the event are left out. If every visit came before follow-up began, say time=False."
             )
         if not self.outcome_terms:
             raise InputError("`outcome` needs at least one term on its right side.")

@@ -55,6 +55,11 @@ class Tables:
         arrays = {str(name): column.array for name, column in self.visits.items()}
         return [name for name, each in arrays.items() if (same_subject & np.asarray(each[1:] != each[:-1])).any()]
 
+    def never_repeats(self, name: str) -> bool:
+        """Whether a numeric column of `visits` tells every subject's visits apart."""
+        values = self.visits[name].to_numpy()[self.time_order(name)]
+        return not ((self.owner[1:] == self.owner[:-1]) & (values[1:] == values[:-1])).any()
+
     def fingerprint(self) -> dict[str, str]:
         """A digest of each column as it is used. It tells whether data are the same, and nothing about them."""
         digests = {"size": f"{len(self.visits):,} visits of {len(self.subjects):,} subjects"}
@@ -145,7 +150,7 @@ def _follow_up_faults(
             )
     is_empty, event_time = read_follow_up(model, _per_subject(model, frames, table, timing, model.response_variables))
     faults = {"of subjects whose follow-up ends by entry": is_empty[frames.owner]}
-    if model.time is not None:
+    if model.time:
         if frames.holds_dates(model.time):
             raise InputError(f"`time` must be on the clock of Surv(), but {model.time!r} holds dates.")
         time, limit, unknown_time = table[model.time].to_numpy(), event_time[frames.owner], f"missing {model.time}"
