@@ -1,5 +1,6 @@
 """A model made concrete by its first data: names, working units, knots and priors."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import NamedTuple
@@ -21,6 +22,8 @@ from jvtorch.density.pyro_models import PaddedCohort
 from jvtorch.density.reduction import reduce_visits
 from jvtorch.density.series import Rows, Subjects, pad
 from jvtorch.density.structure import Structure
+from jvtorch.density.traits import Traits
+from jvtorch.effect_means import subject_traits
 
 
 class Reduced(NamedTuple):
@@ -39,7 +42,6 @@ class Blueprint:
     encoding: Encoding
     maps: Parametrisation
     flat_mean: Tensor  # (p,): the working coefficients of a constant at the marker's average
-    average_random: Tensor  # (q,): the cohort's average random design, which defines `level`
     rounding: float  # the marker's rounding step
     heavily_tied: bool  # whether so many visits share one value that even the shortest series need a floor
     exact_floor: float | None  # the mean square granted to a subject whose marker is fitted exactly, in working units
@@ -60,13 +62,13 @@ class Blueprint:
 
     @property
     def coefficient_weights(self) -> dict[str, Tensor]:
-        """b0, b1, ... and level, each as weights (q,) on b."""
-        weights = dict(zip(self.coefficient_names, torch.eye(len(self.average_random)).double(), strict=True))
-        return weights and weights | {"level": self.average_random}
+        """b0, b1, ... and level, each as weights (q + 1,) on (b, level)."""
+        names = self.coefficient_names
+        return dict(zip([*names, "level"], torch.eye(len(names) + 1).double(), strict=True)) if names else {}
 
-    def named_effects(self, effects: Tensor) -> dict[str, Tensor]:
-        """The value of every latent name that varies by subject, from (b, u) on the last axis."""
-        values = latent_values(effects, self.coefficient_weights)
+    def named_effects(self, latents: Tensor) -> dict[str, Tensor]:
+        """The value of every latent name that varies by subject, from (b, level, u) on the last axis."""
+        values = latent_values(latents, self.coefficient_weights)
         return {
             name: each for name, each in values.items() if self.maps.random_variance or name in self.coefficient_weights
         }
@@ -82,7 +84,8 @@ class Blueprint:
             return None, []
         centre, spread = self.covariate_scaling
         mixing = torch.cat([centre[:, None], spread.diag()[:, spread > 0]], 1)
-        return build_predictor(model.outcome_terms, design, mixing, self.coefficient_weights, self.knots)
+        own_level = self.encoding.average_visit is not None
+        return build_predictor(model.outcome_terms, design, mixing, self.coefficient_weights, self.knots, own_level)
 
     @property
     def outcome_names(self) -> list[str]:
@@ -99,9 +102,11 @@ class Blueprint:
     def names(self) -> list[str]:
         """The parameters, in the order of `Parametrisation.report`."""
         effects, residuals = self.effect_names, self.maps.residuals
+        covariates = self.encoding.effect_covariates.names if self.encoding.effect_covariates else []
         return [
             *(f"mean[{name}]" for name in self.encoding.fixed.names),
             *(f"log_variance[{name}]" for name in self.encoding.variance.names),
+            *(f"effect_mean[{effects[effect]}][{covariates[column]}]" for effect, column in self.maps.shifts.pairs),
             *(f"random_sd[{name}]" for name in effects),
             *(f"random_corr[{first},{second}]" for first, second in combinations(effects[: self.maps.correlated], 2)),
             *residuals.names([label(float(f"{time:.12g}")) for time in residuals.grid]),
@@ -120,10 +125,9 @@ class Blueprint:
 
     def neutral_position(self) -> Tensor:
         """Where to start a search: the least-squares mean, middling spreads, and no effects on the outcome."""
-        sizes = self.maps.sizes
-        position = self.flat_mean.new_zeros(sum(sizes))
-        _, log_variance, log_sd, *_ = position.split(list(sizes))
-        log_variance[0], log_sd[:] = -1.0, -0.7
+        position = self.flat_mean.new_zeros(sum(self.maps.sizes))
+        blocks = self.maps.split(position)
+        blocks.log_variance[0], blocks.log_sd[:] = -1.0, -0.7
         return position
 
     def standard_covariates(self, covariates: Tensor) -> Tensor:
@@ -131,6 +135,10 @@ class Blueprint:
         centre, spread = self.covariate_scaling
         standard = ((covariates - centre) / spread)[:, spread > 0].nan_to_num(0)
         return torch.cat([standard.new_ones(len(standard), 1), standard], 1)
+
+    def traits(self, cohort: Cohort) -> Traits:
+        """What a cohort's covariates say of its subjects' effects."""
+        return subject_traits(self.encoding, cohort, self.maps)
 
     def _working(self, random: Tensor, fixed: Tensor, marker: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         maps, unit = self.maps, (self.maps.log_variance_origin / 2).exp()
@@ -142,7 +150,8 @@ class Blueprint:
         maps, step = self.maps, self.rounding / float((self.maps.log_variance_origin / 2).exp())
         random, fixed, marker = self._working(cohort.random, cohort.fixed, cohort.marker)
         reduction = reduce_visits(random, fixed, marker, cohort.counts, step, self.exact_floor)
-        structure, subjects = Structure(maps, reduction.within_basis, None), reduction.subjects
+        structure = Structure(maps, reduction.within_basis, None)
+        subjects = reduction.subjects._replace(traits=self.traits(cohort))
         if self.heavily_tied:
             subjects = subjects._replace(floor=subjects.floor.clamp(min=step**2 / 12) * (cohort.counts > 0))
         if not maps.random_variance:  # one subject cannot pull a shared variance to zero
@@ -174,18 +183,20 @@ class Blueprint:
         structure = Structure(self.maps, reduced.structure.within_basis, predictor)
         return reduced._replace(structure=structure, subjects=subjects)
 
-    def padded(self, cohort: Cohort, subjects: Tensor) -> PaddedCohort:
-        """Some of a cohort's subjects, as the full Pyro model takes them."""
+    def padded(self, cohort: Cohort, blocks: Iterable[Tensor]) -> Iterator[PaddedCohort]:
+        """Blocks of a cohort's subjects, as the full Pyro model takes them."""
         starts, time = cohort.counts.cumsum(0) - cohort.counts, 0 * cohort.marker
         if self.maps.residuals.size:
             time = torch.tensor(cohort.tables.visits[self.encoding.model.time].to_numpy())
-        (fixed, mask), (random, _), (variance, _), (time, _), (marker, _) = (
-            pad(rows, starts[subjects], cohort.counts[subjects])
-            for rows in (cohort.fixed, cohort.random, cohort.variance, time, cohort.marker)
-        )
-        outcome, exposure = (each[subjects] for each in harmless_outcomes(cohort))
-        covariates, known = self.standard_covariates(cohort.covariates[subjects]), cohort.outcome[subjects].isfinite()
-        return PaddedCohort(mask, fixed, random, variance, time, covariates, exposure, known, marker, outcome)
+        traits, (outcome, exposure) = self.traits(cohort), harmless_outcomes(cohort)
+        for block in blocks:
+            (fixed, mask), (random, _), (variance, _), (when, _), (marker, _) = (
+                pad(rows, starts[block], cohort.counts[block])
+                for rows in (cohort.fixed, cohort.random, cohort.variance, time, cohort.marker)
+            )
+            covariates, known = self.standard_covariates(cohort.covariates[block]), cohort.outcome[block].isfinite()
+            own = covariates, traits.select(block), exposure[block], known
+            yield PaddedCohort(mask, fixed, random, variance, when, *own, marker, outcome[block])
 
 
 def harmless_outcomes(cohort: Cohort) -> tuple[Tensor, Tensor]:

@@ -37,6 +37,7 @@ HRS_MODEL = JointModel(
     correlate="coefficients",
     time="t",
     reference={"race": "white"},
+    effect_covariates="0",
 )
 # The paper's estimates. It publishes neither the spread of the log variances nor the outcome's intercept:
 # these give its mean variance of 0.93 and its 26% with dementia.
@@ -126,7 +127,7 @@ def _case(coefficients: dict[str, float], own: dict[str, float], without: str = 
     values = {name: value for name, value in values.items() if not re.search(without, name)}
     settings: dict[str, Any] = {"random": "t", "time": "t", "outcome": "w ~ b0 + log_variance + z"} | arguments
     return Case(
-        JointModel("id", "y ~ t", **settings),
+        JointModel("id", "y ~ t", effect_covariates="0", **settings),
         values | {f"outcome[{name}]": value for name, value in coefficients.items()} | own,
     )
 

@@ -20,6 +20,8 @@ from jvtorch.data.cohort import Cohort, read_cohort
 from jvtorch.data.specification import Specification
 from jvtorch.density.parameters import Parametrisation
 from jvtorch.density.posterior import Posterior
+from jvtorch.density.spread import population_spread
+from jvtorch.density.traits import Traits
 from jvtorch.inference.devices import choose_device, isolated
 from jvtorch.inference.importance import draw_approximation
 from jvtorch.inference.maximum import MaximumState, run_maximum
@@ -31,7 +33,7 @@ from jvtorch.pilot import prepare
 from jvtorch.result import DataUsed, Result, RunRecord
 from jvtorch.resuming import Keeper
 from jvtorch.threads import thread_count
-from jvtorch.wald import describe_maximum
+from jvtorch.wald import Maximum, describe_maximum
 
 LEAST_CHAINS, MOST_CHAINS = 8, 64
 CHEAP_CHAIN_POINTS = 16_000  # up to here, twice the chains take under 1.5 times as long on a CPU
@@ -64,7 +66,7 @@ def fit_frozen(blueprint: Blueprint, cohort: Cohort, options: Options) -> Result
 def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpoint | Tensor, keeper: Keeper) -> Result:
     """Run from a checkpoint, or afresh from a position near the mode."""
     options, device = keeper.options, choose_device(keeper.options.device)
-    data = DataUsed.count(cohort, reduced.floored, len(blueprint.encoding.outcome_levels))
+    data = DataUsed.count(blueprint.encoding, cohort, reduced.floored)
     compile_from = {None: COMPILE_FROM[options.method], True: 0, False: math.inf}[options.compile]
     announce = partial(tqdm.write, file=sys.stderr) if options.progress else lambda message: None
     prior = blueprint.prior()  # checked even where it plays no part
@@ -86,7 +88,7 @@ def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpo
         seed = secrets.randbits(32) if options.seed is None else options.seed
         modes, state = _start(posterior, origin.to(device), options, generator.manual_seed(seed))
 
-    run = _Run(blueprint, data, posterior, generator, options, seed, modes, state)
+    run = _Run(blueprint, data, reduced.subjects.traits, posterior, generator, options, seed, modes, state)
     title, pause = f"{options.method.upper()} on {device}", 0.2 if sys.stderr.isatty() else 2
     with tqdm(desc=title, disable=not options.progress, unit=" steps", dynamic_ncols=True, mininterval=pause) as bar:
         return run.finish(partial(keeper.drive, snapshot=run.snapshot), bar)
@@ -108,6 +110,7 @@ class _Run:
 
     blueprint: Blueprint
     data: DataUsed
+    traits: Traits
     posterior: Posterior
     generator: torch.Generator
     options: Options
@@ -136,25 +139,32 @@ class _Run:
             device=str(self.posterior.device), compiled=self.posterior.compiled, **self._common(), **details
         )
 
+    def _result(
+        self, draws: Tensor, statistics: dict[str, Tensor], record: RunRecord, maximum: Maximum | None = None
+    ) -> Result:
+        maps = self.blueprint.maps
+        spread = population_spread(maps, maps.restore(draws.flatten(0, 1)), self.traits)
+        return Result(self.blueprint, draws, statistics, self.data, record, spread, maximum)
+
     def finish(self, drive: Callable[..., None], bar: tqdm) -> Result:
         blueprint, posterior, state, draws = self.blueprint, self.posterior, self.state, self.options.draws
         if isinstance(state, MaximumState):
             drive(run_maximum(posterior, state), show=bar.update)
             maximum, values = describe_maximum(posterior, state.approximation, blueprint.names, draws or ML_DRAWS)
             record = self._record(warmup=state.rounds, settled=state.settled)
-            return Result(blueprint, values[None], {}, self.data, record, maximum)
+            return self._result(values[None], {}, record, maximum)
         report = partial(_report, posterior.structure.parametrisation)
         if isinstance(state, VariationalState):
             drive(run_svi(posterior, state, self.generator), show=partial(bar.update, STAGE_STEPS))
             position, pareto_k = draw_approximation(posterior, state.transport, draws or SVI_DRAWS, self.generator)
             record = self._record(warmup=state.stages * STAGE_STEPS, settled=state.settled, pareto_k=pareto_k)
-            return Result(blueprint, torch.from_numpy(report(position[None])), {}, self.data, record)
+            return self._result(torch.from_numpy(report(position[None])), {}, record)
         steps = run_sampler(posterior, state, self.generator, report, draws, self.options.max_draws)
         drive(steps, show=_show_sampler(bar, state))
         position, statistics = state.kept()
         statistics = {name: each.cpu() for name, each in statistics.items()}
         record = self._record(warmup=state.warmup_iterations)
-        return Result(blueprint, torch.from_numpy(report(position)), statistics, self.data, record)
+        return self._result(torch.from_numpy(report(position)), statistics, record)
 
 
 def _default_chains(posterior: Posterior) -> int:

@@ -77,6 +77,9 @@ class JointModel:
         The classes of an ordinal or nominal outcome, in order. Numbers and ordered categoricals need none.
     baseline
         A survival outcome's baseline hazard: `"spline"` or `"weibull"`.
+    effect_covariates
+        The right side of a formula in subject-level columns, on which the means of all the subject effects depend.
+        By default it is the outcome's observed terms; `"0"` gives none.
     """
 
     def __init__(
@@ -98,6 +101,7 @@ class JointModel:
         rounding: float | None = None,
         levels: Sequence[Any] | None = None,
         baseline: str = "spline",
+        effect_covariates: str | None = None,
         **misspelt: Any,
     ) -> None:
         require_known("model argument", misspelt, [each.name for each in fields(Specification)])
@@ -120,6 +124,7 @@ class JointModel:
             rounding=rounding,
             levels=levels,
             baseline=baseline,
+            effect_covariates=effect_covariates,
         )
         check_latent_terms(self.specification.outcome_terms)
         parse_priors(self.specification.priors)
@@ -308,7 +313,7 @@ class JointModel:
                 Quadrature(True, 47, 21)
             )  # another algorithm will not ask the quadrature to check itself
             return partial(posterior.model, report=True), blueprint.names
-        padded = blueprint.padded(cohort, torch.arange(len(cohort.counts)))
+        (padded,) = blueprint.padded(cohort, [torch.arange(len(cohort.counts))])
         return partial(
             full_model, reduced.structure, blueprint.prior(), padded, reduced.subjects.ready()
         ), blueprint.names

@@ -23,6 +23,9 @@ from jvtorch.density.predictor import Predictor
 from jvtorch.density.prior_choices import build_prior
 from jvtorch.density.quadrature import stretched_rule
 from jvtorch.density.scaling import orthonormal_basis, population_design
+from jvtorch.density.spread import population_spread
+from jvtorch.density.traits import Shifts, Traits
+from jvtorch.effect_means import average_designs, learn_shifts
 from jvtorch.errors import InputError
 from jvtorch.inference.mode import find_mode
 
@@ -61,13 +64,16 @@ def draft_blueprint(encoding: Encoding, cohort: Cohort) -> Blueprint:
         outcome_blur=nothing,
         outcome_is_latent=marker.new_zeros(0),
         outcome_origin=marker.new_zeros(0),
+        shifts=Shifts.none(0, 0),
+        **average_designs(cohort),
     )
+    maps = maps._replace(shifts=learn_shifts(encoding, cohort, maps))
     known = cohort.covariates[cohort.covariates.isfinite().all(1)].numpy()
     scaling = torch.from_numpy(np.stack([known.mean(0), np.where(np.ptp(known, axis=0) > 0, known.std(0), 0)]))
     rounding, (values, counts) = encoding.model.rounding, np.unique(marker.numpy(), return_counts=True)
     rounding = infer_rounding(values, counts) if rounding is None else float(rounding)
     tied = int(counts.max()) > max(1, TIED_SHARE * len(marker))
-    return Blueprint(encoding, maps, (flat - fitted) / unit, cohort.random.mean(0), rounding, tied, None, scaling, {})
+    return Blueprint(encoding, maps, (flat - fitted) / unit, rounding, tied, None, scaling, {})
 
 
 def _by_degree(design: Design) -> list[int]:
@@ -145,8 +151,10 @@ def with_family(
 ) -> Blueprint:
     """Freeze the family's scales and the knots. The outcome's working coefficients are still the user's."""
     maps, model, known = draft.maps, draft.encoding.model, cohort.outcome.isfinite()
-    centre, factor = maps.user_centre(pilot)[0], maps.effect_basis @ pilot.scale_tril[0]
-    draft = replace(draft, knots=knots or choose_knots(model.outcome_terms, centre, factor, draft.coefficient_weights))
+    if not knots:
+        centre, covariance, *_ = population_spread(maps, pilot, draft.traits(cohort))
+        knots = choose_knots(model.outcome_terms, centre, covariance, draft.coefficient_weights)
+    draft = replace(draft, knots=knots)
     classes = len(draft.encoding.outcome_levels)
     family = FAMILIES[model.family].learn(cohort.outcome[known], cohort.exposure[known], classes, model.baseline)
     if () not in model.outcome_terms:  # no coefficient could take the origin back
@@ -163,7 +171,8 @@ def scale_outcome(marker: MarkerMode, cohort: Cohort, knots: dict[str, list[floa
     draft, reduced, sample, _, pilot, _ = marker
     draft = with_family(draft, cohort, pilot, knots)
     maps = draft.maps
-    centre, factor = maps.user_centre(pilot)[0], maps.effect_basis @ pilot.scale_tril[0]
+    centre = maps.latents(pilot, maps.user_centre(pilot), Traits())[0]
+    factor = maps.latent_basis @ pilot.scale_tril[0]
     predictor, names = draft.outcome_terms()
     assert predictor is not None
     covariates = draft.standard_covariates(cohort.covariates)
@@ -178,8 +187,9 @@ def scale_outcome(marker: MarkerMode, cohort: Cohort, knots: dict[str, list[floa
     subjects = reduced.subjects.select(sample).ready()
     integrand = Integrand(reduced.structure.form(), reduced.structure.coefficients(pilot), subjects)
     deviations = draw_deviations(integrand, stretched_rule(11, 2, torch.float64), 16, torch.Generator().manual_seed(0))
-    coefficients = (centre + deviations[0] @ maps.effect_basis.T)[..., :-1]
-    design = predictor.design(coefficients, centre[-1], covariates[sample]) @ basis
+    latents = maps.latents(pilot, maps.user_centre(pilot) + deviations @ maps.effect_basis.T, subjects.traits)[0]
+    latents[..., -1] = centre[-1]
+    design = predictor.design(latents, covariates[sample]) @ basis
     unknown = (design - design.mean(0)).flatten(0, 1)
     blur, copies = maps.family.precision * unknown.T @ unknown / len(unknown), maps.family.predictors
     maps = maps._replace(
@@ -197,7 +207,7 @@ def scale_outcome(marker: MarkerMode, cohort: Cohort, knots: dict[str, list[floa
 def _with_recentring(
     maps: Parametrisation, predictor: Predictor, moments: Tensor, changes: Tensor, steps: Tensor, centre: Tensor
 ) -> Parametrisation:
-    """Express what `steps` in each b change in the design, (q, rows, columns), by its terms without b."""
+    """Express what `steps` in each b and in level change in the design, (q + 1, rows, columns), by its plain terms."""
     is_plain = ~predictor.has_coefficients
     orthonormal, triangle = torch.linalg.qr(moments[:, is_plain])
     shear = changes.new_zeros(len(steps), len(is_plain), len(is_plain))
@@ -205,6 +215,6 @@ def _with_recentring(
     shear *= shear.abs() * moments.norm(dim=0)[:, None] > 1e-7 * changes.norm(dim=1)[:, None]  # rounding error
     shear = torch.stack([torch.block_diag(*[each] * maps.family.predictors) for each in shear])
     working = torch.linalg.solve(maps.outcome_basis, shear / steps[:, None, None] @ maps.outcome_basis)
-    weights, offset = (maps.twins @ maps.mean_basis).T, maps.twins @ maps.mean_origin - centre
+    weights, offset = (maps.latent_twins @ maps.mean_basis).T, maps.latent_twins @ maps.mean_origin - centre
     recentring = Recentring(weights, offset, working.permute(2, 0, 1).flatten(1))
     return maps._replace(recentring=recentring, recentred=tuple(shear.any(2).any(0).nonzero()[:, 0].tolist()))

@@ -14,7 +14,7 @@ from jvtorch.result import Result
 
 WIDTH = 110
 MEANINGS = {
-    "level": "the subject's coefficients at the cohort's average random terms: its mean level",
+    "level": "the subject's own mean curve, averaged over the cohort's visits",
     "variance": "the subject's residual variance, in the marker's units squared",
     "sd": "the subject's residual standard deviation",
     "log_variance": "the natural log of the subject's residual variance",
@@ -52,6 +52,8 @@ def _marker_equations(model: Specification) -> dict[str, str]:
         equations["subject"] = f"b ~ Normal, {relation}; the variance is the same for all"
     else:
         equations["subject"] = "log_variance ~ Normal" if model.random_variance else "no effects of its own"
+    if model.effect_terms:
+        equations["their means"] = f"shift with {_sum(model.effect_terms)}; `random_sd` is the spread that is left"
     return equations
 
 
@@ -99,6 +101,7 @@ def prior_table(model: Specification) -> dict[str, str]:
         "random_sd": wishart or not terms,
         "random_corr": wishart or model.correlate == "none" or not terms or (terms == [()] and not joins_variance),
         "outcome": model.outcome is None,
+        "effect_mean": not model.effect_terms,
     }
     defaults["log_variance"] += SLOPES_DEFAULT * (len(model.variance_terms) > 1)
     if model.residual != "independent":
@@ -144,6 +147,8 @@ def data_rows(result: Result) -> dict[str, str]:
         rows["floored"] = (
             f"{data.floored:,} subjects vary too little to measure (the marker's rounding step is {step:.3g})"
         )
+    if not encoding.model.time:
+        rows["order of visits"] = f"by {encoding.time}, for want of `time`" if encoding.time else "none, without `time`"
     if data.date_columns:
         rows["dates"] = f"{', '.join(data.date_columns)}: in days since 1970-01-01"
     for text, knots in result.blueprint.knots.items():
@@ -237,6 +242,8 @@ def describe_result(result: Result) -> str:
     if model.outcome:
         formulas["outcome"] = model.outcome
         formulas["family"] = f"{model.family}; fit.effects() gives each {FAMILIES[model.family].effect_scale}"
+    if result.blueprint.maps.shifts.pairs:
+        formulas["effect_mean"] = "how covariates shift each effect's mean; `random_sd` is the spread that is left"
     own = coefficient_meanings(model, result.blueprint.encoding.random.names)
     lines = _section(f"Joint model fitted by {method_line(result)}", formulas | own)[1:] + _section(
         "Data", data_rows(result)

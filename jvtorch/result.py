@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from jvtorch.blueprint import Blueprint, Reduced
-from jvtorch.data.cohort import Cohort
+from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.density.cohort_likelihood import Quadrature
 from jvtorch.density.parameters import Population
 from jvtorch.density.posterior import TOLERANCE
+from jvtorch.density.spread import Spread
 from jvtorch.inference.diagnostics import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, chain_diagnostics
 from jvtorch.wald import Maximum
 
@@ -36,17 +37,17 @@ class DataUsed:
     subjects_left_out: dict[str, int] = field(default_factory=dict)  # altogether, by cause
 
     @classmethod
-    def count(cls, cohort: Cohort, floored: int, classes: int) -> DataUsed:
+    def count(cls, encoding: Encoding, cohort: Cohort, floored: int) -> DataUsed:
         """Count a cohort."""
         tables = cohort.tables
-        missing = tables.subjects.isna()
+        missing = encoding.outcome_needs(tables).isna()
         first_cause = (missing & (missing.cumsum(axis=1) == 1)).sum()
         return cls(
             subjects=len(cohort.counts),
             visits=len(cohort.marker),
             without_visits=int((cohort.counts == 0).sum()),
             with_outcome=int(cohort.outcome.isfinite().sum()),
-            classes=[int((cohort.outcome == code).sum()) for code in range(classes)],
+            classes=[int((cohort.outcome == code).sum()) for code in range(len(encoding.outcome_levels))],
             floored=floored,
             visits_left_out=tables.left_out,
             outcomes_left_out={f"missing {name}": int(count) for name, count in first_cause.items() if count},
@@ -91,6 +92,7 @@ class Result:
     statistics: dict[str, Tensor]  # HMC's, each (chains, draws)
     data: DataUsed
     run: RunRecord
+    spread: Spread  # of the subject effects over the whole cohort
     maximum: Maximum | None = None  # for ML, whose draws are from the estimates' normal approximation
 
     @cached_property
@@ -109,6 +111,13 @@ class Result:
         if count is not None and count < len(flat):
             flat = flat[torch.linspace(0, len(flat) - 1, count, dtype=torch.float64).long()]
         return self.blueprint.maps.restore(flat)
+
+    @property
+    def undetermined(self) -> Tensor:
+        """Which of `Parametrisation.user_outcome`, (predictors, columns), have no interval, as under separation."""
+        flat, family = self.maximum.undetermined if self.maximum else [], self.blueprint.maps.family
+        marks = [False] * family.hides_intercept + [name in flat for name in self.blueprint.outcome_names]
+        return torch.tensor(marks, dtype=torch.bool).view(family.predictors, -1)
 
     @property
     def criteria(self) -> dict[str, float]:

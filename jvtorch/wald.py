@@ -74,14 +74,15 @@ def describe_maximum(target: Posterior, found: Gaussian, names: list[str], draws
     centre, reach = linked(estimate), NORMAL_QUANTILE * spread(lambda each: linked(values(each)), root)
     at_limit = ((linked(values(position + outward[held])) - centre).abs() > 0.3).any(0)
     at_limit |= centre[0].isinf() | (centre[0].abs() > 15) & torch.tensor([link in (ATANH, LOG_LOG) for link in links])
-    blocks = held.split(list(maps.sizes))
-    at_limit |= torch.tensor([name == "residual_corr" for name in names]) & blocks[4].any()
+    blocks = maps.split(held)
+    at_limit |= torch.tensor([name == "residual_corr" for name in names]) & blocks.residual.any()
     undetermined = ~at_limit & ~(spread(values, flat) <= se)
     table = torch.cat([estimate, se[None], linked(torch.cat([centre - reach, centre + reach]), 1)]).T
     table[at_limit | undetermined, 1:] = torch.nan
 
     boundary = [name for name, is_so in zip(names, at_limit, strict=True) if is_so]
-    for group, is_held in (("random_", blocks[2].any() | blocks[3].any()), ("residual_", blocks[4].any())):
+    groups = {"random_": blocks.log_sd.any() | blocks.partial.any(), "residual_": blocks.residual.any()}
+    for group, is_held in groups.items():
         if is_held and not any(name.startswith(group) for name in boundary):  # singular, with no one entry extreme
             boundary += [name for name in names if name.startswith(f"{group}corr")]
     maximum = Maximum(
@@ -97,9 +98,8 @@ def describe_maximum(target: Posterior, found: Gaussian, names: list[str], draws
 def _outward(maps: Parametrisation, position: Tensor) -> Tensor:
     """The way toward each coordinate's boundary: -1, 1, or 0 where it has none."""
     outward = torch.zeros_like(position)
-    _, _, log_sd, partial, residual, ancillary, _ = outward.split(list(maps.sizes))
-    _, _, _, own_partial, own_residual, _, _ = position.split(list(maps.sizes))
-    log_sd[:], ancillary[:], partial[:], residual[:] = -1, -1, own_partial.sign(), own_residual.sign()
+    way, signs = maps.split(outward), maps.split(position.sign())
+    way.log_sd[:], way.ancillary[:], way.partial[:], way.residual[:] = -1, -1, signs.partial, signs.residual
     return outward
 
 
@@ -116,8 +116,8 @@ def _draw(maps: Parametrisation, position: Tensor, root: Tensor, count: int) -> 
 
 def _inside(maps: Parametrisation, positions: Tensor) -> Tensor:
     positions = positions.clone()
-    _, _, log_sd, partial, residual, _, _ = positions.split(list(maps.sizes), 1)
-    log_sd.clamp_(min=LEAST_LOG)
-    partial.clamp_(-MOST_ATANH, MOST_ATANH)
-    residual.clamp_(-2 * MOST_ATANH if maps.residuals.kind == "ar1" else -MOST_ATANH, MOST_ATANH)
+    blocks = maps.split(positions)
+    blocks.log_sd.clamp_(min=LEAST_LOG)
+    blocks.partial.clamp_(-MOST_ATANH, MOST_ATANH)
+    blocks.residual.clamp_(-2 * MOST_ATANH if maps.residuals.kind == "ar1" else -MOST_ATANH, MOST_ATANH)
     return positions

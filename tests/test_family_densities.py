@@ -58,7 +58,7 @@ INTEGRALS = {name: (name, case) for name, case in CASES.items() if name not in (
 
 def brute_force(blueprint, cohort, structure, population, subject):
     """An even grid over the effects that vary, and the log of the full model's density times each cell's volume."""
-    maps, padded = blueprint.maps, blueprint.padded(cohort, torch.tensor([subject]))
+    maps, (padded,) = blueprint.maps, blueprint.padded(cohort, [torch.tensor([subject])])
     lines = [torch.linspace(-6, 6, 75, dtype=torch.float64)] * (maps.effects - 1)
     lines += [torch.linspace(-6, 6, 29, dtype=torch.float64)] if maps.random_variance else [torch.zeros(1).double()]
     factor = maps.effect_basis @ population.scale_tril[0]
@@ -72,7 +72,8 @@ def brute_force(blueprint, cohort, structure, population, subject):
     sites = {name: site["log_prob"] for name, site in trace.nodes.items() if name != "subjects" and "log_prob" in site}
     density = sum(sites.values()).flatten() + volume.log()
     if maps.family.truncated:
-        times = outcome_distribution(structure, population, effects[:, None], padded.covariates, padded.exposure)
+        latents = maps.latents(population, effects[:, None], padded.traits)
+        times = outcome_distribution(structure, population, latents, padded.covariates, padded.exposure)
         density -= (sites["effects"] - times.cumulative(padded.exposure[:, 0])).logsumexp(0) + volume.log()
     return effects, density
 

@@ -57,7 +57,8 @@ def _least_squares_design(
     deviations, residuals = regression.solve(cohort.marker - cohort.fixed @ mean)
     squares = regression.total(residuals.square()).maximum(mode.reduced.subjects.floor * maps.log_variance_origin.exp())
     covariates = blueprint.standard_covariates(cohort.covariates)
-    design = predictor.design(maps.twins @ mean + deviations, (squares / regression.freedom).log(), covariates)
+    effects = torch.column_stack([maps.twins @ mean + deviations, (squares / regression.freedom).log()])
+    design = predictor.design(maps.latents(mode.population, effects, mode.reduced.subjects.traits), covariates)
     return design.where(
         ((regression.freedom >= maps.random_variance) & (regression.rank == deviations.shape[1]))[:, None], torch.nan
     )
@@ -70,7 +71,8 @@ def _empirical_bayes_design(blueprint: Blueprint, cohort: Cohort, mode: MarkerMo
     population = Population(*(field.expand(4, *field.shape[1:]) for field in mode.population))
 
     def expectation(chunk: slice, effects: Tensor) -> Tensor:
-        return predictor.design(effects[..., :-1], effects[..., -1], covariates[chunk]).mean((0, 1))
+        latents = blueprint.maps.latents(population, effects, mode.reduced.subjects.traits.select(chunk))
+        return predictor.design(latents, covariates[chunk]).mean((0, 1))
 
     return torch.from_numpy(map_effects(expectation, mode.reduced, population, 64, with_outcome=False))
 

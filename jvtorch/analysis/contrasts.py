@@ -35,30 +35,24 @@ class Contrasts:
         self.family, self.coefficients = maps.family, maps.user_outcome(population)
         self.is_ratio = self.family.effect_scale.endswith("ratio")
         self.measure = "ratio" if self.is_ratio else "difference"
-        self.centre = maps.user_centre(population).mean(0)
-        self.covariance = maps.effect_basis @ population.covariance.mean(0) @ maps.effect_basis.T
+        self.spread, self.undetermined = result.spread, result.undetermined
 
-    def _normal(self, name: str) -> tuple[float, float]:
-        """The population mean and SD of a coefficient, or for any variance name of the log variance."""
-        if name in VARIANCE_NAMES:
-            return float(self.centre[-1]), float(self.covariance[-1, -1].sqrt())
-        weights = self.blueprint.coefficient_weights[name]
-        return float(weights @ self.centre[:-1]), float(weights @ self.covariance[:-1, :-1] @ weights) ** 0.5
+    def _place(self, name: str) -> int:
+        """A latent name's place in (b, level, u)."""
+        return -1 if name in VARIANCE_NAMES else list(self.blueprint.coefficient_weights).index(name)
 
     def moments(self, name: str) -> tuple[float, float]:
         """A numeric predictor's population mean and SD."""
         if not is_latent(name):
             return self.encoding.typical[name]["mean"], self.encoding.typical[name]["sd"]
-        mean, sd = self._normal(name)
-        if name not in POWERS:
-            return mean, sd
-        expected = math.exp(POWERS[name] * mean + (POWERS[name] * sd) ** 2 / 2)
-        return expected, expected * math.sqrt(math.expm1((POWERS[name] * sd) ** 2))
+        place = self._place(name)
+        if name in POWERS:
+            return self.spread.exponential_moments(place, POWERS[name])
+        return float(self.spread.centre[place]), float(self.spread.covariance[place, place].sqrt())
 
     def quantiles(self, name: str, probabilities: Any) -> np.ndarray:
         """A latent predictor's population quantiles."""
-        mean, sd = self._normal(name)
-        values = mean + sd * torch.special.ndtri(torch.tensor(probabilities, dtype=torch.float64)).numpy()
+        values = self.spread.quantiles(self._place(name), torch.tensor(probabilities, dtype=torch.float64)).numpy()
         return np.exp(POWERS[name] * values) if name in POWERS else values
 
     def is_continuous(self, name: str) -> bool:
@@ -79,18 +73,18 @@ class Contrasts:
             observed[name] = columns.tidy(values, name in self.encoding.text_columns).array
         covariates = self.blueprint.standard_covariates(torch.from_numpy(self.encoding.observed_columns(observed)))
         effects = torch.stack([self._effects(setting) for setting in settings])
-        design = self.predictor.design(effects[:, :-1], effects[:, -1], covariates)
+        design = self.predictor.design(effects, covariates)
         if not design.isfinite().all():
             raise InputError("The outcome's terms are not finite at these values.")
         return design
 
     def _effects(self, setting: Mapping[str, Any]) -> Tensor:
-        """(b, u) at which the formula's own latent names have the values set, or else their means."""
+        """(b, level, u) at which the formula's own latent names have the values set, or else their means."""
         for name in filter(is_latent, setting):
             value = setting[name]
             if not isinstance(value, numbers.Real) or not math.isfinite(value) or (name in POWERS and value <= 0):
                 raise InputError(f"{name} must be a {'positive ' * (name in POWERS)}number; it is {value!r}.")
-        effects = self.centre.clone()
+        effects = self.spread.centre.clone()
         given = [name for name in setting if name in VARIANCE_NAMES]
         if len(given) > 1:
             raise InputError(f"{' and '.join(given)} are the same quantity. Set one of them.")
@@ -98,27 +92,26 @@ class Contrasts:
             value = setting.get(name, self.moments(name)[0])
             effects[-1] = math.log(value) / POWERS[name] if name in POWERS else value
         if names := [name for name in self.predictors if name in self.blueprint.coefficient_weights]:
-            sd = self.covariance.diagonal()[:-1].sqrt()
-            spread = effects.new_tensor([self._normal(name)[1] for name in names])
-            rows = torch.stack([self.blueprint.coefficient_weights[name] for name in names]) * sd / spread[:, None]
-            shift = (
-                effects.new_tensor([setting[name] - self._normal(name)[0] if name in setting else 0 for name in names])
-                / spread
-            )
-            solution = torch.linalg.pinv(rows) @ shift
-            if not torch.allclose(rows @ solution, shift, atol=1e-6):
+            places = list(map(self._place, names))
+            effects[places] = effects.new_tensor([setting.get(name, self.moments(name)[0]) for name in names])
+            covariance = self.spread.covariance[places][:, places]
+            sd = covariance.diagonal().sqrt()
+            correlation, shift = covariance / sd.outer(sd), (effects - self.spread.centre)[places] / sd
+            if not torch.allclose(correlation @ torch.linalg.pinv(correlation, rtol=1e-12) @ shift, shift, atol=1e-3):
                 raise InputError(
                     f"{', '.join(names)} determine one another, so one cannot change while the rest stay. "
                     "Set them together."
                 )
-            effects[:-1] += sd * solution
         return effects
 
     def differences(self, settings: list[Mapping[str, Any]], against: Mapping[str, Any]) -> np.ndarray:
         """The median and 95% interval of g at each setting less g at `against`, (settings, predictors, 3)."""
         design = self.design([*settings, against])
         draws = (self.coefficients @ (design[:-1] - design[-1]).T).numpy()
-        return np.quantile(draws, [0.5, 0.025, 0.975], axis=0).T
+        table = np.quantile(draws, [0.5, 0.025, 0.975], axis=0).T
+        is_moved = ~torch.isclose(design[:-1], design[-1], rtol=1e-9, atol=1e-12)
+        table[(is_moved[:, None] & self.undetermined).any(2).numpy(), 1:] = np.nan
+        return table
 
     def rows(self, pairs: Mapping[str, Any], at: Mapping[str, Any]) -> list[dict[str, Any]]:
         """A row of a table of effects for each linear predictor."""

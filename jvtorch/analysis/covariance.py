@@ -58,7 +58,8 @@ def _parts(result: Result, frame: pd.DataFrame) -> tuple[Tensor, Tensor]:
     if result.maximum is not None:
         estimate = maps.restore(result.maximum.inside[None])
         population = Population(*(torch.cat(pair) for pair in zip(estimate, population, strict=True)))
-    factor = maps.effect_basis @ population.scale_tril
+    # Over the whole population, what covariates explain of the effects is part of their spread.
+    factor = maps.effect_basis @ torch.cat([population.scale_tril, maps.shifts.slopes(population.shift)], 2)
     loadings = random @ factor[:, :-1]
     # The mean over subjects of a lognormal variance.
     sd = (maps.user_log_variance(population) @ variance.T / 2 + factor[:, -1:].square().sum(2) / 4).exp()

@@ -48,13 +48,14 @@ class OutcomeChecks:
         self.predictor, self.columns = blueprint.outcome_terms()
         self.known = cohort.outcome.isfinite()
         self.covariates = blueprint.standard_covariates(cohort.covariates[self.known])
+        self.traits = blueprint.traits(cohort).select(self.known)
         self.outcome, self.exposure = cohort.outcome[self.known].numpy(), cohort.exposure[self.known].numpy()
 
     def compare(self, population: Population, effects: Tensor) -> tuple[dict[str, float], dict[str, float]]:
         """The statistics of the data and of one replicate, for a batch of one and (b, u) as (subjects, q + 1)."""
         assert self.predictor is not None
         family, effects, exposure = self.maps.family, effects[self.known], self.exposure
-        design = self.predictor.design(effects[:, :-1], effects[:, -1], self.covariates)
+        design = self.predictor.design(self.maps.latents(population, effects, self.traits), self.covariates)
         linear = design @ self.maps.user_outcome(population)[0].T
         if family.kind == "survival":
             exposure = follow_up_ends(self.outcome, exposure, self.random)

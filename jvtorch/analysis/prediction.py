@@ -113,7 +113,7 @@ def _at_times(
             f"A forecast needs {', '.join(lacking)} at each time. Give `times` as a frame with those columns."
         )
     steady = [name for name in needed if name not in encoding.varying and name not in future]
-    unpicked = [name for name in model.covariates if not PICK.fullmatch(name)]
+    unpicked = [name for name in model.subject_predictors if not PICK.fullmatch(name)]
     constant = list(dict.fromkeys([*unpicked, *steady, *filter(None, [model.until_column])]))
     per_subject = tidy_tables(model, visits, subjects, constant, encoding.text_columns).subjects
     entry = None if encoding.outcome is None or horizon is None else encoding.outcome.exposure(tables.subjects)[:, 0]
@@ -145,7 +145,7 @@ class _History:
 
     def __init__(self, encoding: Encoding, visits: pd.DataFrame, subjects: pd.DataFrame | None, tables: Tables) -> None:
         self.encoding, model = encoding, encoding.model
-        picked = [source_column(name) for name in model.covariates if PICK.fullmatch(name)]
+        picked = [source_column(name) for name in model.subject_predictors if PICK.fullmatch(name)]
         self.rows = visit_columns(
             model, visits, subjects, [*model.visit_variables, str(encoding.time), *picked], encoding.text_columns
         )
@@ -164,7 +164,7 @@ class _History:
         rows = self.rows.iloc[places].reset_index(drop=True)
         rows = rows.assign(**{self.model.subject: number})[rows[self.encoding.time].to_numpy() <= when[number]]
         subjects = per_subject.iloc[owner].reset_index(drop=True).assign(**{self.model.subject: np.arange(len(owner))})
-        return tidy_tables(self.model, rows, subjects, self.model.covariates)
+        return tidy_tables(self.model, rows, subjects, self.model.subject_predictors)
 
 
 def _landmarks(

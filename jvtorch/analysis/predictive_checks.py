@@ -223,10 +223,11 @@ def _draw_with_tails(rule: Rule, seed: int, chunk: slice, integrand: Integrand) 
 
 def _chi_square_tail(integrand: Integrand, deviations: Tensor) -> Tensor:
     """P(a replicate's discrepancy exceeds the data's) at effects (draws, subjects, q + 1)."""
-    *coefficients, log_variance = deviations.permute(2, 0, 1)[:, :, None]
+    own = deviations.permute(2, 0, 1)[:, :, None]
+    *coefficients, log_variance = own if integrand.shift is None else own - integrand.shift
     misfits = [
-        own - dot(row.unbind(), coefficients)
-        for own, row in zip(integrand.residual, integrand.marker.random, strict=True)
+        residual - dot(row.unbind(), coefficients)
+        for residual, row in zip(integrand.residual, integrand.marker.random, strict=True)
     ]
     discrepancy = (integrand.squares + dot(misfits, misfits)) * (-integrand.mu - log_variance).exp()
     return torch.special.gammaincc(integrand.subjects.visits.clamp(min=1) / 2, discrepancy[:, 0] / 2)

@@ -87,6 +87,8 @@ def risks(
     population = result.population(enough(RISK_DRAWS, result.data.subjects))
     table = map_integrands(summarise, reduced, population, nodes)
     table[(cohort.covariates[rows].isnan().any(1) | exposure.isnan().any(1)).numpy()] = np.nan
+    if result.undetermined.any():  # the draws hold these coefficients still, so intervals would be too narrow
+        table[:, np.arange(table.shape[1]) % 3 > 0] = np.nan
     frame = pd.DataFrame(table, cohort.ids if owner is None else cohort.ids[owner], names)
     if window is not None:
         frame = frame.assign(survival=1 - frame["risk"], since=window[:, 0], by=window[:, 1])

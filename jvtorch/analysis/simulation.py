@@ -22,7 +22,7 @@ from jvtorch.errors import InputError, require_known
 from jvtorch.pilot import draft_blueprint, with_family
 from jvtorch.result import Result
 
-OPTIONAL = ("random_corr", "residual_corr[")  # zero unless given
+OPTIONAL = ("effect_mean", "random_corr", "residual_corr[")  # zero unless given
 POSITIVE = ("random_sd", "outcome_sd", "outcome_dispersion", "baseline[shape")
 ENDLESS = 1e100
 
@@ -63,7 +63,7 @@ def simulate_fit(result: Result, visits: pd.DataFrame, subjects: pd.DataFrame | 
 
 
 def at_values(encoding: Encoding, cohort: Cohort, values: Mapping[str, float]) -> tuple[Blueprint, Population]:
-    """A blueprint and a population for parameters given by name. Correlations left out are zero."""
+    """A blueprint and a population for parameters given by name. Correlations and effect means left out are zero."""
     for name, value in values.items():
         out_of_range = (name.startswith(POSITIVE) and value <= 0) or (name == "residual_corr" and not 0 <= value < 1)
         if not math.isfinite(value) or out_of_range:
@@ -71,7 +71,7 @@ def at_values(encoding: Encoding, cohort: Cohort, values: Mapping[str, float]) -
     blueprint = draft_blueprint(encoding, cohort)
     if encoding.outcome is not None:
         marker = blueprint.without_outcome()
-        groups = ("mean", "log_variance", "random", "residual")
+        groups = ("mean", "log_variance", "effect_mean", "random", "residual")
         own = {name: value for name, value in values.items() if name.startswith(groups)}
         blueprint = with_family(blueprint, cohort, _population(marker, own))
     return blueprint, _population(blueprint, values)
@@ -147,7 +147,8 @@ def _design_cohort(encoding: Encoding, frame: pd.DataFrame, subjects: pd.DataFra
     model = encoding.model
     if model.follow_up[1] and model.outcome_response and _has(model.outcome_response.text, frame, subjects):
         return encoding.cohort(encoding.tables(frame, subjects, with_outcome=True))
-    wanted = [*model.covariates, *(name for factor in filter(None, model.follow_up) for name in factor.variables)]
+    wanted = [name for factor in filter(None, model.follow_up) for name in factor.variables]
+    wanted = [*model.subject_predictors, *wanted]
     cohort = encoding.cohort(tidy_tables(model, frame, subjects, list(dict.fromkeys(wanted)), encoding.text_columns))
     outcome = 0 * (cohort.covariates.sum(1) + cohort.exposure.sum(1))
     if model.follow_up[1]:

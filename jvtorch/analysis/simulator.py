@@ -48,14 +48,14 @@ class Simulator:
             ends = follow_up_ends(cohort.outcome[self.known].numpy(), exposure[self.known].numpy(), random)
             cohort = replace(cohort, exposure=exposure.index_put((self.known,), torch.from_numpy(ends)))
         self.cohort, self.covariates = cohort, blueprint.standard_covariates(cohort.covariates)
+        self.traits = blueprint.traits(cohort)
         starts, rows = cohort.counts.cumsum(0) - cohort.counts, torch.arange(len(cohort.marker))
         self.blocks = []
         width = cohort.fixed.shape[1] + (int(cohort.counts.max()) if self.maps.residuals.size else 0)
-        for block in length_blocks(cohort.counts, width):
+        blocks = length_blocks(cohort.counts, width)
+        for block, padded in zip(blocks, blueprint.padded(cohort, blocks), strict=True):
             places, mask = pad(rows, starts[block], cohort.counts[block])
-            self.blocks.append(
-                (block, places[mask], blueprint.padded(cohort, block)._replace(marker=None, outcome=None))
-            )
+            self.blocks.append((block, places[mask], padded._replace(marker=None, outcome=None)))
 
     def draw(self, population: Population, effects: Tensor | None = None) -> tuple[Cohort, Tensor]:
         """A cohort for a population with a batch of one, and its subjects' (b, u), (subjects, q + 1), if not given."""
@@ -74,17 +74,16 @@ class Simulator:
         return replace(cohort, marker=marker, outcome=outcome, exposure=exposure), drawn
 
     def _reaching_entry(self, population: Population) -> Tensor:
-        effects = sample_effects(self.maps, population, len(self.known)).clone()
+        effects = sample_effects(self.maps, population, self.traits, len(self.known)).clone()
         waiting = self.known.nonzero()[:, 0]
         for _ in range(ENTRY_ATTEMPTS[self.exact]):
             exposure = self.cohort.exposure[waiting]
-            times = outcome_distribution(
-                self.structure, population, effects[waiting], self.covariates[waiting], exposure
-            )
+            latents = self.maps.latents(population, effects[waiting], self.traits.select(waiting))
+            times = outcome_distribution(self.structure, population, latents, self.covariates[waiting], exposure)
             waiting = waiting[times.cumulative(exposure[:, 0]) > exposure.new_empty(len(waiting)).exponential_()]
             if len(waiting) == 0 or self.maps.varying == 0:
                 return effects
-            effects[waiting] = sample_effects(self.maps, population, len(waiting))
+            effects[waiting] = sample_effects(self.maps, population, self.traits.select(waiting), len(waiting))
         if self.exact:
             raise InputError("At these values almost nobody lives to the design's entry times. Lower the hazard.")
         return effects

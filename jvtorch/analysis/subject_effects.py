@@ -31,16 +31,20 @@ def mean_and_interval(draws: Tensor) -> np.ndarray:
 def subject_effects(result: Result, cohort: Cohort) -> pd.DataFrame:
     """Posterior means and 95% intervals, given each subject's marker and outcome."""
     blueprint = result.blueprint
-    names = list(blueprint.named_effects(cohort.marker.new_zeros(blueprint.maps.effects)))
+    names = list(blueprint.named_effects(result.spread.centre))
     if not names:
         return pd.DataFrame({"visits": cohort.counts.numpy()}, cohort.ids)
 
-    def summarise(chunk: slice, effects: Tensor) -> np.ndarray:
-        return np.hstack([mean_and_interval(each) for each in blueprint.named_effects(effects.flatten(0, 1)).values()])
+    reduced, (population, count), run = result.reduce(cohort), population_draws(result), result.run
 
-    run = result.run
-    table = map_effects(summarise, result.reduce(cohort), *population_draws(result), True, run.nodes, run.dtype)
+    def summarise(chunk: slice, effects: Tensor) -> np.ndarray:
+        latents = blueprint.maps.latents(population, effects, reduced.subjects.traits.select(chunk))
+        return np.hstack([mean_and_interval(each) for each in blueprint.named_effects(latents.flatten(0, 1)).values()])
+
+    table = map_effects(summarise, reduced, population, count, True, run.nodes, run.dtype)
     frame = pd.DataFrame(table, cohort.ids, [name + end for name in names for end in ("", "_lower", "_upper")])
+    if cohort.average_fixed is not None:
+        frame.loc[cohort.average_fixed.isnan().any(1).numpy(), frame.columns.str.startswith("level")] = np.nan
     frame.insert(0, "visits", cohort.counts.numpy())
     return frame
 

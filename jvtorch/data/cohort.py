@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from jvtorch.data import columns
+from jvtorch.data.average_visit import AverageVisit
 from jvtorch.data.design import Design, learn_response
+from jvtorch.data.effect_covariates import EffectCovariates
 from jvtorch.data.latent import check_latent_terms, placeholders, with_placeholders
 from jvtorch.data.outcomes import OutcomeCoding
 from jvtorch.data.specification import Specification, source_column
@@ -33,6 +35,9 @@ class Cohort:
     covariates: Tensor  # (subjects, columns): the observed part of each outcome column; NaN where unknown
     outcome: Tensor  # (subjects,): NaN where it, or one of its covariates, is unknown
     exposure: Tensor  # (subjects, e): offsets, or entry and time
+    effect_covariates: Tensor  # (subjects, columns): centred; NaN where unknown
+    average_fixed: Tensor | None  # (subjects, p): see `AverageVisit`; None where it is the same for all
+    average_random: Tensor | None  # (subjects, q)
 
     @property
     def ids(self) -> pd.Index:
@@ -48,8 +53,9 @@ class Cohort:
         """The subjects where `keep` (subjects,) is true."""
         visits = keep[self.tables.owner]
         long = (each[visits] for each in (self.marker, self.fixed, self.random, self.variance))
-        short = (each[keep] for each in (self.covariates, self.outcome, self.exposure))
-        return Cohort(self.tables.select(keep), self.counts[keep], *long, *short)
+        short = (each[keep] for each in (self.covariates, self.outcome, self.exposure, self.effect_covariates))
+        averages = (None if each is None else each[keep] for each in (self.average_fixed, self.average_random))
+        return Cohort(self.tables.select(keep), self.counts[keep], *long, *short, *averages)
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,8 @@ class Encoding:
     covariates: Design | None = None
     outcome: OutcomeCoding | None = None
     typical: dict[str, dict[str, float]] = field(default_factory=dict)  # summaries of the numeric outcome covariates
+    effect_covariates: EffectCovariates | None = None
+    average_visit: AverageVisit | None = None
 
     @classmethod
     def learn(cls, model: Specification, tables: Tables) -> Encoding:
@@ -90,22 +98,28 @@ class Encoding:
             few = times.nunique() <= MOST_TIMES
             shown = times.unique() if few else times.quantile([0.1, 0.3, 0.5, 0.7, 0.9])
             encoding = replace(encoding, typical_times=np.unique(shown).tolist())
-        if model.outcome_response is None:
-            return encoding
+        if random.terms:
+            moving = [*tables.varying(), *filter(None, [model.time])]
+            encoding = replace(encoding, average_visit=AverageVisit.learn([fixed, random], tables.visits, moving))
+        named = {name: source_column(name) for name in model.subject_variables}
+        reference = {name: reference[column] for name, column in named.items() if column in reference}
+        if model.outcome_response is not None:
+            encoding = encoding._with_outcome(tables.subjects[model.outcome_variables], reference)
+        return replace(encoding, effect_covariates=EffectCovariates.learn(model, tables, reference))
 
-        complete = _with_ones(model, tables.subjects.dropna())
+    def _with_outcome(self, subjects: pd.DataFrame, reference: dict[str, object]) -> Encoding:
+        model = self.model
+        complete = _with_ones(model, subjects.dropna())
         if complete.empty:
-            missing = tables.subjects.isna().sum()
+            missing = subjects.isna().sum()
             raise InputError(
                 f"No subject has the outcome and all its covariates: {missing.max():,} lack {missing.idxmax()!r}."
             )
-        named = {name: source_column(name) for name in model.subject_variables}
-        reference = {name: reference[column] for name, column in named.items() if column in reference}
         outcome = OutcomeCoding.learn(model, complete)
         covariates = Design.learn(with_placeholders(model.outcome_terms), complete, reference)
         numeric = [name for name in model.covariates if name not in covariates.levels]
         typical = {name: _summarise(columns.require_numbers(complete[name])) for name in numeric}
-        return replace(encoding, covariates=covariates, outcome=outcome, typical=typical)
+        return replace(self, covariates=covariates, outcome=outcome, typical=typical)
 
     @property
     def outcome_levels(self) -> tuple[str, ...]:
@@ -141,6 +155,7 @@ class Encoding:
         check_latent_terms(model.outcome_terms)
         return replace(
             self,
+            effect_covariates=self.effect_covariates and self.effect_covariates.with_terms(model),
             outcome=self.outcome and self.outcome.with_terms(model),
             **{name: replace(design, terms=each) for name, each in terms.items() if (design := getattr(self, name))},
         )
@@ -148,26 +163,33 @@ class Encoding:
     @property
     def text_columns(self) -> set[str]:
         """The columns learned as text. One patient's '01' must stay that level, though alone it reads as a number."""
-        designs = filter(None, [self.fixed, self.random, self.variance, self.covariates])
+        effects = self.effect_covariates and self.effect_covariates.design
+        designs = filter(None, [self.fixed, self.random, self.variance, self.covariates, effects])
         return {source_column(name) for design in designs for name, levels in design.levels.items() if _is_text(levels)}
 
     def tables(self, visits: pd.DataFrame, subjects: pd.DataFrame | None, with_outcome: bool) -> Tables:
         """Tidy other frames. Without `with_outcome`, the outcome's columns are never read."""
-        wanted = self.model.subject_variables if with_outcome else self.model.covariates
+        wanted = self.model.subject_variables if with_outcome else self.model.subject_predictors
         given = [frame for frame in (visits, subjects) if isinstance(frame, pd.DataFrame)]
         entry = self.model.follow_up[0]
         if entry and all(any(source_column(name) in frame for frame in given) for name in entry.variables):
             wanted = list(dict.fromkeys([*wanted, *entry.variables]))
         return tidy_tables(self.model, visits, subjects, wanted, self.text_columns)
 
+    def outcome_needs(self, tables: Tables, with_response: bool = True) -> pd.DataFrame:
+        """The columns without which a subject's outcome has no distribution: its own, and those behind `level`."""
+        needs = tables.subjects[self.model.outcome_variables if with_response else self.model.covariates]
+        if self.average_visit and "level" in variables(self.model.outcome_terms):
+            return needs.assign(**{name: tables.traits[name] for name in self.average_visit.steady})
+        return needs
+
     def cohort(self, tables: Tables) -> Cohort:
         """Evaluate the designs."""
         size = len(tables.subjects)
         covariates, outcome, exposure = np.zeros((size, 0)), np.full(size, np.nan), np.zeros((size, 0))
         if self.covariates and self.outcome:
-            has_response = set(self.model.subject_variables) <= set(tables.subjects.columns)
-            needed = self.model.subject_variables if has_response else self.model.covariates
-            known = tables.subjects[needed].notna().all(axis=1).to_numpy()
+            has_response = set(self.model.outcome_variables) <= set(tables.subjects.columns)
+            known = self.outcome_needs(tables, has_response).notna().all(axis=1).to_numpy()
             rows = tables.subjects[known]
             covariates, exposure = (
                 np.full((size, len(self.covariates.names)), np.nan),
@@ -180,7 +202,13 @@ class Encoding:
             each.matrix(tables.visits) for each in (self.marker, self.fixed, self.random, self.variance)
         )
         arrays = (np.bincount(tables.owner, minlength=size), marker[:, 0], *designs, covariates, outcome, exposure)
-        return Cohort(tables, *(torch.from_numpy(np.ascontiguousarray(array)) for array in arrays))
+        shifting = self.effect_covariates.columns(tables.subjects) if self.effect_covariates else np.zeros((size, 0))
+        averages = (
+            self.average_visit and torch.from_numpy(self.average_visit.means(design, tables.traits))
+            for design in (self.fixed, self.random)
+        )
+        tensors = (torch.from_numpy(np.ascontiguousarray(array)) for array in (*arrays, shifting))
+        return Cohort(tables, *tensors, *averages)
 
 
 def read_cohort(model: Specification, visits: pd.DataFrame, subjects: pd.DataFrame | None) -> tuple[Encoding, Cohort]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jvtorch.data.design import Design, check_knots, check_knots_reach, knot_probabilities, spline_argument
 from jvtorch.data.specification import VARIANCE_NAMES, is_latent
-from jvtorch.data.syntax import Factor, Term
+from jvtorch.data.syntax import Factor, Term, variables
 from jvtorch.density.expressions import evaluate
 from jvtorch.density.predictor import CurveFactor, Curves, Predictor, variance_names
 from jvtorch.errors import InputError
@@ -111,16 +111,19 @@ def knot_setting(factor: Factor) -> int | list[float]:
 
 
 def latent_values(effects: Tensor, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Every latent name's value, from (b, u) on the last axis. `weights` gives b0, b1, ... and level on b."""
+    """Every latent name's value, from (b, level, u) on the last axis. `weights` picks b0, b1, ... and level."""
     values = {name: effects[..., :-1] @ each for name, each in weights.items()}
     return values | variance_names(effects[..., -1], effects[..., -1].exp())
 
 
 def choose_knots(
-    terms: list[Term], centre: Tensor, scale: Tensor, weights: dict[str, Tensor]
+    terms: list[Term], centre: Tensor, covariance: Tensor, weights: dict[str, Tensor]
 ) -> dict[str, list[float]]:
-    """The knots of each spline in own effects: those given, or quantiles over Normal(`centre`, `scale` `scale`')."""
+    """The knots of each spline in own effects: those given, or quantiles over Normal(`centre`, `covariance`)."""
     uniforms = torch.quasirandom.SobolEngine(len(centre)).draw(SAMPLE_POINTS, dtype=torch.float64)
+    sd = covariance.diagonal().sqrt().clamp(min=1e-150)
+    variances, axes = torch.linalg.eigh(covariance / sd.outer(sd))
+    scale = sd[:, None] * axes * variances.relu().sqrt()
     root = torch.linalg.qr(scale.flip(0).T).R.T  # with u first, its quantiles are exact
     root = root * torch.where(root.diagonal() < 0, -1, 1)
     deviations = (torch.special.ndtri(uniforms + 0.5 / SAMPLE_POINTS) @ root.T).flip(1)
@@ -159,7 +162,7 @@ class _Option:
 
     name: str
     curve: tuple[str, str, int] | None = None  # (expression, its spline's text or "", spline column)
-    loadings: Tensor | None = None  # (1 + q,)
+    loadings: Tensor | None = None  # (q + 2,)
     multiplier: float = 1.0
 
 
@@ -186,15 +189,16 @@ def build_predictor(
     mixing: Tensor,
     effects: dict[str, Tensor],
     knots: dict[str, list[float]],
+    own_level: bool,
 ) -> tuple[Predictor, list[str]]:
     """The predictor and its columns' names.
 
     `design` holds the observed parts, which `mixing` (its columns, k) recovers from standardised covariates.
-    `effects` gives b0, b1, ... and level as weights (q,) on b.
+    `effects` gives b0, b1, ... and level as weights (q + 1,) on (b, level). See `Curves` for `own_level`.
     """
     meanings = {name: torch.cat([weights.new_zeros(1), weights]) for name, weights in effects.items()}
-    q, bent = len(next(iter(effects.values()), ())), bent_names(terms)
-    constant = torch.eye(1 + q, dtype=torch.float64)[0]
+    size, bent = len(effects.get("level", [0])), bent_names(terms)
+    constant = torch.eye(1 + size, dtype=torch.float64)[0]
     names, sources, products, loadings, has_coefficients = [], [], [], [], []
     for source, (name, owner) in enumerate(zip(design.names, design.owners, strict=True)):
         latent = list(filter(is_latent_factor, terms[owner]))
@@ -221,7 +225,8 @@ def build_predictor(
         tuple(tuple(map(factors.index, part)) for part in parts),
         tuple(has_slopes.tolist()),
         bent,
+        own_level and "level" in variables(terms),
     )
-    directions = torch.cat([constant.new_zeros(0, q), *(effects[name][None] for name in bent)])
+    directions = torch.cat([constant.new_zeros(0, size), *(effects[name][None] for name in bent)])
     fields = torch.stack(loadings), mixing[sources], directions, torch.tensor(has_coefficients)
     return Predictor(curves, membership, *fields), names

@@ -42,6 +42,7 @@ class Specification:
     rounding: float | None = None
     levels: Sequence[Any] | None = None
     baseline: str = "spline"
+    effect_covariates: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.subject, str) or not (isinstance(self.time, str | None) or self.time is False):
@@ -67,6 +68,7 @@ class Specification:
         if not self.marker_terms:
             raise InputError("`marker` needs at least one term on its right side; '1' is a constant mean.")
         on_the_right = [*self.marker_terms, *self.random_terms, *self.variance_terms, *self.outcome_terms]
+        on_the_right += self.effect_terms
         for factor in [self.marker_response, *(factor for term in on_the_right for factor in term)]:
             if factor.arguments:
                 place = "the left side" if factor.function == "Surv" else "a term of its own on the right side"
@@ -80,6 +82,10 @@ class Specification:
                         f"{name}={getattr(self, name)!r} describes the outcome, and this model has none. The marker "
                         f"is always taken as normal. Give `outcome`, or leave `{name}` out."
                     )
+        for name in filter(self._follows_from_effects, variables(self.effect_terms)):
+            raise InputError(f"`effect_covariates` takes what is known of a subject beforehand, and {name} is not.")
+        if self.effect_terms and self.effect_covariates and not (self.random_terms or self.random_variance):
+            raise InputError("With random='0' and random_variance=False, `effect_covariates` has no effect to shift.")
         if any(PICK.fullmatch(name) for name in self.visit_variables):
             raise InputError("first() and last() belong in the outcome formula.")
         picks = any(PICK.fullmatch(name) for name in self.subject_variables)
@@ -152,6 +158,25 @@ class Specification:
         """The terms of the log residual variance."""
         return parse_terms(self.variance, "variance")
 
+    @cached_property
+    def effect_terms(self) -> list[Term]:
+        """The terms that the effects' means depend on, without an intercept.
+
+        By default they are the outcome's observed terms, and covariates that it has only in an interaction.
+        """
+        if self.effect_covariates is not None:
+            return list(filter(None, parse_terms(self.effect_covariates, "effect_covariates")))
+        terms: list[Term] = []
+        for term in sorted(self.outcome_terms, key=lambda term: any(map(is_latent, variables([term])))):
+            part = tuple(factor for factor in term if not any(map(self._follows_from_effects, factor.variables)))
+            if part and (part == term or not set(variables([part])) <= set(variables(terms))):
+                terms.append(part)
+        return terms if self.random_terms or self.random_variance else []
+
+    def _follows_from_effects(self, name: str) -> bool:
+        event = self.outcome_response.variables if self.outcome_response else []
+        return is_latent(name) or source_column(name) in [self.marker_response.variables[0], *event]
+
     @property
     def marker_response(self) -> Factor:
         """The left side of the marker formula."""
@@ -217,9 +242,19 @@ class Specification:
         return self._outcome[0].variables if self._outcome[0] else []
 
     @property
-    def subject_variables(self) -> list[str]:
-        """The outcome's own columns, then its observed predictors."""
+    def outcome_variables(self) -> list[str]:
+        """The outcome's own columns, then its observed predictors: what a subject needs for its outcome to count."""
         return list(dict.fromkeys([*self.response_variables, *self.covariates]))
+
+    @property
+    def subject_predictors(self) -> list[str]:
+        """The observed predictors of the outcome and of the subject effects."""
+        return list(dict.fromkeys([*self.covariates, *variables(self.effect_terms)]))
+
+    @property
+    def subject_variables(self) -> list[str]:
+        """The outcome's own columns, then the subject-level predictors."""
+        return list(dict.fromkeys([*self.response_variables, *self.subject_predictors]))
 
 
 def _is_offset(term: Term) -> bool:

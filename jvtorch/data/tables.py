@@ -32,14 +32,14 @@ class Tables:
     date_columns: list[str]
     rows: np.ndarray  # (visits,): each visit's row in the user's frame
     row_owner: np.ndarray  # (rows of the user's frame,): its row in `subjects`, or -1
+    traits: pd.DataFrame  # every subject's marker predictors: those at a usable visit, or else any that are known
     subjects_left_out: dict[str, int] = field(default_factory=dict)
 
     def select(self, keep: np.ndarray) -> Tables:
         """The subjects where `keep` (subjects,) is true."""
         places, tables = np.append(np.where(keep, keep.cumsum() - 1, -1), -1), self.select_visits(keep[self.owner])
-        return replace(
-            tables, subjects=self.subjects[keep], owner=places[tables.owner], row_owner=places[self.row_owner]
-        )
+        tables = replace(tables, subjects=self.subjects[keep], traits=self.traits[keep])
+        return replace(tables, owner=places[tables.owner], row_owner=places[self.row_owner])
 
     def select_visits(self, keep: np.ndarray) -> Tables:
         """All the subjects, with the visits where `keep` (visits,) is true."""
@@ -120,7 +120,9 @@ def tidy_tables(
     counted = {cause: count for cause, count in left_out.items() if count}
     dates = [name for name in dict.fromkeys([*names, *wanted]) if frames.holds_dates(source_column(name))]
     rows = np.flatnonzero(frames.kept[0])[order]
-    tables = Tables(table.iloc[order], per_subject, frames.owner[order], counted, dates, rows, frames.row_owner)
+    traits = pd.DataFrame({name: frames.any_value(name, usable).array for name in model.marker_predictors}, frames.ids)
+    owner = frames.owner[order]
+    tables = Tables(table.iloc[order], per_subject, owner, counted, dates, rows, frames.row_owner, traits)
     if not is_empty.any():
         return tables
     return replace(tables.select(~is_empty), subjects_left_out={"whose follow-up ends by entry": int(is_empty.sum())})
@@ -260,6 +262,14 @@ class _Frames:
                 f"{columns.example(column, differs)}. In the outcome formula, first({name}) or last({name}) takes one."
             )
         return result
+
+    def any_value(self, name: str, preferred: np.ndarray) -> pd.Series:
+        """One of each subject's known values, from a visit where `preferred` (visits,) is true if it has one."""
+        column, codes = self._tidy(name)[0]
+        rows = np.flatnonzero(column.notna())
+        if name in self.given[0].columns:
+            rows = np.concatenate([rows, rows[preferred[rows]]])
+        return self._spread(column.iloc[rows], codes[rows])
 
     def pick(self, name: str, time: pd.Series, in_time: np.ndarray) -> pd.Series:
         """`first(column)` or `last(column)`: each subject's earliest or latest known value."""

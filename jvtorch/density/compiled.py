@@ -31,24 +31,13 @@ from jvtorch.tensors import list_tensors, map_tensors
 type Function = Callable[..., Sequence[Tensor]]
 # Sizes to trace with: distinct, so that no two axes are taken for one, and typical, to guide the code generator.
 EXAMPLE_SIZES = {"c": 8, "n": 1000, "k": 11, "p": 23, "r": 29, "m": 31, "z": 37, "s": 41, "i": 13, "j": 17}
+EXAMPLE_SIZES |= {"e": 19, "d": 43}
 OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "fast",
     "cpp.threads": 1,
     "cpp.enable_tiling_heuristics": False,
     "aot_inductor.precompile_headers": False,
 }
-
-SOURCES = (
-    "algebra",
-    "compiled",
-    "expressions",
-    "integral",
-    "kernel",
-    "predictor",
-    "quadrature",
-    "series",
-    "families/*",
-)
 
 _loaded: dict[Path, Package] = {}
 
@@ -96,9 +85,8 @@ def compile_function(
 @cache
 def _platform(device: torch.device) -> tuple[str, ...]:
     """All else that a kernel depends on. Clusters share one home folder among unlike machines."""
-    source = b"".join(
-        path.read_bytes() for pattern in SOURCES for path in sorted(Path(__file__).parent.glob(f"{pattern}.py"))
-    )
+    # The whole package, so that no list of files can fall out of step with what a kernel calls.
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities()
     return hashlib.sha256(source).hexdigest(), torch.__version__, platform.system(), repr(hardware)
 

@@ -38,18 +38,23 @@ def draw_deviations(
     cell = torch.searchsorted(cumulative.mT.contiguous(), levels.mT.contiguous()).mT.clamp(max=nodes.shape[1] - 1)
     node = integrand.node(nodes.gather(1, cell))
     if q == 0:
-        return node.deviation[..., None]
+        return _shifted(integrand, [node.deviation])
 
     # Matheron's rule: draw from the prior, then correct by what the draw gets wrong about the data.
-    root = torch.linalg.cholesky(integrand.conditional[..., 0, 0].permute(2, 0, 1).double()).to(integrand.dtype)
-    prior = torch.einsum("cij,jckn->ickn", root, torch.special.ndtri(noise(q)))
+    root = torch.linalg.cholesky(integrand.conditional.movedim((0, 1), (-2, -1)).double()).movedim((-2, -1), (0, 1))
+    prior = (root.to(integrand.dtype) * torch.special.ndtri(noise(q))).sum(1)
     imagined = (integrand.marker.random * prior).sum(1) + node.variance.sqrt() * torch.special.ndtri(noise(q))
     misfit = [own - other for own, other in zip(node.swept, node.system.sweep(imagined.unbind()), strict=True)]
     deviation = prior + dot(integrand.spread, node.system.solve(misfit)) + integrand.kappa * node.deviation
     if integrand.likelihood is not None:
         moved = _given_outcome(integrand, node, deviation[:, None], noise)[:, 0]
         deviation = moved.where(integrand.subjects.has_outcome > 0, deviation)
-    return torch.stack([*deviation, node.deviation], -1)
+    return _shifted(integrand, [*deviation, node.deviation])
+
+
+def _shifted(integrand: Integrand, deviations: list[Tensor]) -> Tensor:
+    stacked = torch.stack(deviations, -1)
+    return stacked if integrand.shift is None else stacked + integrand.shift.movedim(0, -1)
 
 
 def _given_outcome(integrand: Integrand, node: Node, deviation: Tensor, noise: Callable[..., Tensor]) -> Tensor:

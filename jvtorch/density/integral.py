@@ -7,7 +7,8 @@ s = exp(u), and c the gradient of g in b:
     log p(y | u) = -(n log 2 pi + (n - q) u + SSE / s + log det M + e' M^-1 e) / 2
     g | y, u ~ Normal(g(beta + kappa (u - mu)) + h' M^-1 e,  c' S c - h' M^-1 h)
 
-So only u needs quadrature, and those directions of b, if any, along which g is not linear.
+Here beta and mu are the subject's own, shifted by its covariates. So only u needs quadrature, and those directions
+of b, if any, along which g is not linear.
 
 Tensors here end in the axes (chains, nodes, subjects), with 1 on any that they do not vary along. Vectors
 and matrices over the random terms put their own axes first.
@@ -69,14 +70,21 @@ class Integrand:
     def __init__(self, form: Form, coefficients: Coefficients, subjects: Subjects) -> None:
         self.form, self.coefficients, self.subjects = form, coefficients, subjects
         self.dtype = subjects.visits.dtype
-        covariance = coefficients.covariance
-        kappa = covariance[:, :-1, -1] / covariance[:, -1:, -1]
-        conditional = covariance[:, :-1, :-1] - kappa[:, :, None] * covariance[:, None, -1, :-1]
+        traits = subjects.traits
+        self.covariance = covariance = traits.covariance(coefficients.covariance, coefficients.shift)
+        kappa = covariance[:-1, -1] / covariance[-1, -1]
+        conditional = covariance[:-1, :-1] - kappa[:, None] * covariance[-1, :-1]
+        # A covariate that is missing moves b and u together.
+        self.coupled = form.coupled or (traits.doubt is not None and form.random_variance and len(kappa) > 0)
 
         self.mu = self._per_chain(coefficients.log_variance)
-        self.precision = self._per_chain(1 / covariance[:, -1, -1])
-        self.conditional = self._per_chain(conditional.permute(1, 2, 0))  # S
-        self.kappa = self._per_chain(kappa.T)
+        self.precision, self.conditional, self.kappa = (  # the second is S
+            each.to(self.dtype).unsqueeze(-2) for each in (1 / covariance[-1, -1], conditional, kappa)
+        )
+        shift = traits.shift(coefficients.shift)
+        self.shift = None if shift is None else shift.unsqueeze(-2)  # of (b, u), from the population's mean
+        if self.shift is not None:
+            self.mu = self.mu + self.shift[-1]
 
         assert not isinstance(subjects.series, Rows)
         if subjects.series is None:
@@ -88,8 +96,11 @@ class Integrand:
             spread = (random[:, :, None] * self.conditional).sum(1)
             self.spread = spread.unbind()
             self.gram = [row.unbind()[: index + 1] for index, row in enumerate((spread[:, None] * random).sum(2))]
-            self.drift = (random * self.kappa).sum(1).unbind() if form.coupled else ()
+            self.drift = (random * self.kappa).sum(1).unbind() if self.coupled else ()
         self.residual = self.marker.residual  # e0
+        if self.shift is not None and self.residual:
+            explained = (self.marker.random * self.shift[:-1]).sum(1)
+            self.residual = tuple(own - each for own, each in zip(self.residual, explained, strict=True))
         self.squares = self.marker.squares.clamp(min=subjects.floor * self.marker.floor_gain)[:, None]
         self.likelihood = None if form.likelihood is None else self.likelihood_of(subjects.outcome)
 
@@ -125,7 +136,7 @@ class Integrand:
     def log_constant(self) -> Tensor:
         """The part of log p(y, u) that is free of u, for the marker in the user's units: (chains, subjects)."""
         per_visit = LOG_TWO_PI + self.form.log_variance_origin
-        log_spread = self.coefficients.covariance[:, -1:, -1].log()
+        log_spread = self.covariance[-1, -1].log()
         constant = -0.5 * (self.subjects.visits.double() * per_visit + LOG_TWO_PI + log_spread)
         return constant if self.marker.log_gain is None else constant + self.marker.log_gain
 
@@ -145,21 +156,37 @@ class Integrand:
         origin, curves, bends = self.form.log_variance_origin, self.form.curves, self.form.bends
         assert curves is not None
         assert self.coefficients.outcome is not None
-        values = {}
+        values, own_weights = {}, self.subjects.traits.level_random
+        own_level = self.subjects.traits.own_level(self.coefficients.weights.reached)
+        own_level = own_level[:, None] if isinstance(own_level, Tensor) else own_level
         if bent is not None and bends is not None and self.coefficients.bent is not None:
             centres = self._per_chain(self.coefficients.bent.T)
             for name, centre, direction in zip(curves.bent, centres, bends.directions.to(self.dtype), strict=True):
-                values[name] = centre + dot(direction.unbind(), bent.mean.unbind())
+                deviation = bent.mean if self.shift is None else bent.mean + self.shift[:-1, None]
+                values[name] = centre + dot(direction.unbind(), deviation.unbind())
+                if name == "level" and curves.own_level:
+                    values[name] = values[name] + own_level
+                    if own_weights is not None:
+                        values[name] = values[name] + dot(own_weights.unbind(), deviation.unbind())
         factors = curves(node.log_variance + origin.to(self.dtype), node.variance * origin.exp().to(self.dtype), values)
         sloped = [curve for curve, has_slopes in zip(factors, curves.has_slopes, strict=True) if has_slopes]
         weights = self.coefficients.outcome.to(self.dtype).transpose(0, 1)
         rows = (weights.flatten(0, 1) @ self.subjects.covariates).unflatten(0, weights.shape[:2])[:, :, None]
-        rows, sizes = rows if bent is None else rows[:, None], [len(factors), *[len(self.kappa)] * len(sloped)]
+        sizes = [len(factors), *[len(self.kappa) + curves.own_level] * len(sloped)]
+        rows = rows if bent is None else rows[:, None]
         lines = []
         for offsets, *slopes in (each.split(sizes) for each in rows.split(sum(sizes))):
             offset = total([reduce(mul, curve, each) for curve, each in zip(factors, offsets.unbind(), strict=True)])
             terms = [reduce(mul, curve, slope) for curve, slope in zip(sloped, slopes, strict=True)]
-            lines.append((offset, total(terms) if terms else None))
+            gradient = total(terms) if terms else None
+            if gradient is not None and curves.own_level:
+                gradient, by_level = gradient[:-1], gradient[-1]
+                offset = offset + by_level * own_level
+                if own_weights is not None:
+                    gradient = gradient + torch.stack([by_level * each for each in own_weights])
+            if gradient is not None and self.shift is not None:
+                offset = offset + dot(gradient.unbind(), self.shift[:-1].unbind())
+            lines.append((offset, gradient))
         return lines
 
     def bend(self, node: Node, scores: Tensor) -> Conditional:
@@ -189,7 +216,7 @@ class Integrand:
         if gradient is None:
             means = [torch.broadcast_tensors(offset, node.variance)[0] for offset, _ in lines]
             return Moments(means[0] if len(lines) == 1 else torch.stack(means), None)
-        if self.form.coupled:
+        if self.coupled:
             mean = mean + (gradient * self.kappa).sum(0) * node.deviation
         swept = node.system.sweep([(row * gradient).sum(0) for row in self.spread])
         weighed = node.system.weigh(swept)

@@ -12,11 +12,14 @@ from jvtorch.density.integral import Integrand
 from jvtorch.density.quadrature import Rule
 from jvtorch.density.series import PaddedRows, Subjects, Triangles, Weights
 from jvtorch.density.structure import Coefficients, Form
+from jvtorch.density.traits import Traits
 from jvtorch.tensors import list_tensors, map_tensors
 
 # Chains, subjects, nodes, visits and the sizes of the designs may vary without a new compilation.
 AXES: dict[type, dict[str, str]] = {
-    Coefficients: {"log_variance": "c", "covariance": "c..", "outcome": "c.z", "ancillary": "c.", "bent": "c."},
+    Coefficients: {"log_variance": "c", "covariance": "c..", "outcome": "c.z", "ancillary": "c.", "bent": "c."}
+    | {"shift": "c.e"},
+    Traits: {"scores": "en", "doubt": "dn", "level_fixed": "pn", "level_random": ".n", "doubts": "dee"},
     Weights: {"reached": "cp", "within": "cr", "variance": "cs", "residual": "c."},
     Subjects: {"visits": "n", "floor": "n", "outcome": ".n", "has_outcome": "n", "covariates": "zn"},
     Triangles: {"random": "..n", "reached": "p.n", "leftover": "rmn"},

@@ -13,18 +13,20 @@ from torch.nn.functional import pad
 from jvtorch.density.correlations import cholesky_factor, from_pairs, to_pairs, triangular_factor
 from jvtorch.density.families import Family
 from jvtorch.density.residuals import Residuals
+from jvtorch.density.traits import Shifts, Traits
 
 
-class Blocks(NamedTuple):
-    """The lengths of a position's blocks, in order."""
+class Blocks[Block](NamedTuple):
+    """A position's blocks in order, or their lengths."""
 
-    mean: int
-    log_variance: int  # its mean at the cohort's average covariates, then its slopes
-    log_sd: int  # of the subject effects
-    partial: int  # their partial correlations, through atanh
-    residual: int
-    ancillary: int
-    outcome: int
+    mean: Block
+    log_variance: Block  # its mean at the cohort's average covariates, then its slopes
+    shift: Block  # of the subject effects' means, by covariates
+    log_sd: Block  # of the subject effects
+    partial: Block  # their partial correlations, through atanh
+    residual: Block
+    ancillary: Block
+    outcome: Block
 
 
 class Population(NamedTuple):
@@ -32,6 +34,7 @@ class Population(NamedTuple):
 
     mean: Tensor  # (chains, p)
     log_variance: Tensor  # (chains, 1 + s)
+    shift: Tensor  # (chains, f): see `Shifts`
     scale_tril: Tensor  # (chains, q + 1, q + 1): the Cholesky factor of the effects' covariance
     residual: Tensor  # (chains, ...): see `Residuals`
     ancillary: Tensor  # (chains, a): see `Family`
@@ -42,21 +45,26 @@ class Population(NamedTuple):
         """The covariance of (b, u), (chains, q + 1, q + 1)."""
         return self.scale_tril @ self.scale_tril.mT
 
+    @property
+    def reached(self) -> Tensor:
+        """The weights (chains, p + 1) that turn a fixed design and the marker into residuals."""
+        return pad(-self.mean, (0, 1), value=1)
+
     def select(self, chains: slice) -> Population:
         """Some of the batch."""
         return Population(*(field[chains] for field in self))
 
 
 class Recentring(NamedTuple):
-    """Ties the outcome's intercept to the population mean of b, whatever value that takes.
+    """Ties the outcome's intercept to the population mean of b and of level, whatever value that takes.
 
     With an uncentred covariate in the marker formula, b0's mean is a far extrapolation. An outcome intercept
     taken at any fixed b0 would then swing with it, and a prior on that intercept would depend on the origin.
     """
 
-    weights: Tensor  # (p, q): the mean of b, less the pilot's, is mean @ weights + offset
-    offset: Tensor  # (q,)
-    shear: Tensor  # (columns, q columns): what each b's unit shift adds to the coefficients of the terms without b
+    weights: Tensor  # (p, m): the mean of m of those, less the pilot's, is mean @ weights + offset
+    offset: Tensor  # (m,)
+    shear: Tensor  # (columns, m columns): what a unit shift in each adds to the coefficients of the terms without b
 
     def __call__(self, mean: Tensor, outcome: Tensor) -> Tensor:
         """Centred less plain coefficients, (chains, columns). Either kind may be given, since they differ only
@@ -81,6 +89,10 @@ class Parametrisation(NamedTuple):
     outcome_blur: Tensor  # (columns, columns): see `_stretch`
     outcome_is_latent: Tensor  # (columns,): 1 for a column that involves subject effects
     outcome_origin: Tensor  # (columns,): the family's origin at the intercept, and zeros
+    shifts: Shifts
+    level_fixed: Tensor  # (p,): the average subject's fixed design, averaged over the cohort's visits
+    level_random: Tensor  # (q,): the same of the random design
+    own_random: tuple[int, ...] = ()  # the random columns whose average differs between subjects
     family: Family = Family()
     recentring: Recentring | None = None
     recentred: tuple[int, ...] = ()  # the user's outcome coefficients that it changes
@@ -101,24 +113,30 @@ class Parametrisation(NamedTuple):
         return {"all": self.varying, "coefficients": self.effects - 1, "none": 0}[self.correlate]
 
     @property
-    def sizes(self) -> Blocks:
+    def sizes(self) -> Blocks[int]:
         """The lengths of a position's blocks."""
         pairs = self.correlated * (self.correlated - 1) // 2
-        marker = len(self.mean_origin), len(self.variance_basis), self.varying, pairs, self.residuals.size
-        return Blocks(*marker, self.family.ancillaries, len(self.outcome_basis))
+        means = len(self.mean_origin), len(self.variance_basis), len(self.shifts.pairs)
+        rest = self.residuals.size, self.family.ancillaries, len(self.outcome_basis)
+        return Blocks(*means, self.varying, pairs, *rest)
+
+    def split(self, position: Tensor) -> Blocks[Tensor]:
+        """Views of the blocks of positions (..., dimension)."""
+        return Blocks(*position.split(list(self.sizes), -1))
 
     def constrain(self, position: Tensor) -> tuple[Population, Tensor]:
         """The population at positions (chains, dimension), and the log Jacobian (chains,) up to a constant.
 
         The Jacobian is that of the effects' covariance matrix and the outcome's working coefficients.
         """
-        mean, log_variance, log_sd, partial, residual, ancillary, free = position.split(list(self.sizes), 1)
+        mean, log_variance, shift, log_sd, partial, residual, ancillary, free = self.split(position)
         log_sd = log_sd if self.random_variance else pad(log_sd, (0, 1))
         scale_tril, log_jacobian = cholesky_factor(partial, log_sd, self.correlated)
         outcome, log_stretch = self._stretch(free, ancillary)
         if self.recentring is not None:
             outcome = outcome - self.recentring(mean, outcome)
-        return Population(mean, log_variance, scale_tril, residual, ancillary, outcome), log_jacobian + log_stretch
+        population = Population(mean, log_variance, shift, scale_tril, residual, ancillary, outcome)
+        return population, log_jacobian + log_stretch
 
     def _stretch(self, free: Tensor, ancillary: Tensor) -> tuple[Tensor, Tensor | float]:
         """Put the common scale of the outcome's coefficients on a log axis.
@@ -156,6 +174,38 @@ class Parametrisation(NamedTuple):
         log_variance = population.log_variance[:, :1] + self.log_variance_origin
         return torch.cat([self.user_mean(population) @ self.twins.T, log_variance], 1)
 
+    def own_centre(self, population: Population, traits: Traits) -> Tensor:
+        """The mean of (b, u) for subjects with these covariates: (chains, subjects or 1, q + 1)."""
+        centre, shift = self.user_centre(population)[:, None], traits.shift(self.shifts.slopes(population.shift))
+        return centre if shift is None else centre + shift.permute(1, 2, 0) @ self.effect_basis.T
+
+    @property
+    def latent_twins(self) -> Tensor:
+        """As `twins`, for b and level: (q + 1, p)."""
+        return torch.cat([self.twins, self.level_fixed[None]])
+
+    @property
+    def latent_basis(self) -> Tensor:
+        """Takes working deviations of (b, u) to the average subject's (b, level, u): (q + 2, q + 1)."""
+        basis = self.effect_basis
+        return torch.cat([basis[:-1], self.level_random[None] @ basis[:-1], basis[-1:]])
+
+    def latents(self, population: Population, effects: Tensor, traits: Traits) -> Tensor:
+        """All that an outcome may read, (b, level, u), from (b, u): (chains, ..., subjects, q + 1).
+
+        For a batch of one, the effects need no axis of chains.
+        """
+        mean = self.user_mean(population)
+        shape = [len(mean), *[1] * (effects.dim() - 3)] if effects.dim() > 2 else []
+        deviations = effects[..., :-1] - (mean @ self.twins.T).view(*shape, 1, self.effects - 1)
+        weights = self.level_random
+        if traits.level_random is not None:
+            weights = weights + torch.linalg.solve(self.effect_basis[:-1, :-1].T, traits.level_random).T
+        level = (mean @ self.level_fixed)[:, None] + traits.own_level(population.reached)
+        level = level.view(*shape, -1) + (deviations * weights).sum(-1)
+        effects = effects.expand(*level.shape, -1)
+        return torch.cat([effects[..., :-1], level[..., None], effects[..., -1:]], -1)
+
     def _all_outcome(self, population: Population) -> Tensor:
         return self.outcome_origin + self.family.unit * population.outcome @ self.outcome_basis.T
 
@@ -173,15 +223,16 @@ class Parametrisation(NamedTuple):
         factor = (self.effect_basis @ population.scale_tril)[:, : self.varying]
         sd = factor.norm(dim=2)
         rows = (factor / sd[:, :, None])[:, : self.correlated]
-        marker = [self.user_mean(population), self.user_log_variance(population), sd, to_pairs(rows @ rows.mT)]
+        marker = [self.user_mean(population), self.user_log_variance(population)]
+        marker += [population.shift @ self.shifts.basis.T, sd, to_pairs(rows @ rows.mT)]
         outcome = [self._all_outcome(population)[:, int(self.family.hides_intercept) :], self.user_own(population)[0]]
         return torch.cat([*marker, self.residuals.report(population.residual)[0], *outcome], 1)
 
     def restore(self, values: Tensor) -> Population:
         """The inverse of `report`."""
         sizes, hidden, varying = self.sizes, self.family.hides_intercept, self.varying
-        mean, log_variance, sd, pairs, residual, outcome, own = values.split(
-            [*sizes[:5], sizes.outcome - hidden, sizes.ancillary + hidden], 1
+        mean, log_variance, shift, sd, pairs, residual, outcome, own = values.split(
+            [*sizes[:-2], sizes.outcome - hidden, sizes.ancillary + hidden], 1
         )
         factor = sd[:, :, None] * torch.linalg.cholesky(from_pairs(pairs, varying, self.correlated))
         ancillary, intercept = self.family.restore(own)
@@ -189,6 +240,7 @@ class Parametrisation(NamedTuple):
         return Population(
             _solve(self.mean_basis, mean - self.mean_origin),
             _solve(self.variance_basis, log_variance - self.variance_origin),
+            _solve(self.shifts.basis, shift),
             self.embed(triangular_factor(torch.linalg.solve(self.effect_basis[:varying, :varying], factor))),
             self.residuals.restore(residual),
             ancillary,

@@ -29,10 +29,11 @@ class Stated(NamedTuple):
 class Prior(NamedTuple):
     """Every prior that can be written, as numbers in one formula.
 
-    The coefficients of mean, log variance and outcome, the unconstrained residual and ancillary numbers, and the SDs
-    are independent standard t after one affine map. The covariance adds powers of its variances and Cholesky pivots
-    (LKJ, and the change from SDs and correlations), `-sd_rate / variance` (a gamma prior on a precision)
-    and a trace (the inverse Wishart). SDs and correlations are those of `basis` times the working effects.
+    The coefficients of mean, log variance, effect means and outcome, the unconstrained residual and ancillary
+    numbers, and the SDs are independent standard t after one affine map.
+    The covariance adds powers of its variances and Cholesky pivots (LKJ, and the change from SDs and correlations),
+    `-sd_rate / variance` (a gamma prior on a precision) and a trace (the inverse Wishart).
+    SDs and correlations are those of `basis` times the working effects.
     """
 
     whitening: Tensor  # (k, k)
@@ -51,7 +52,7 @@ class Prior(NamedTuple):
         factor, varying = population.scale_tril, len(self.basis)
         factor = factor if varying == factor.shape[1] else factor[:, :varying, :varying]
         variance = (self.basis @ factor).square().sum(2)
-        linear = [population.mean, population.log_variance, self._outcome(population)]
+        linear = [population.mean, population.log_variance, population.shift, self._outcome(population)]
         values = torch.cat([*linear, population.residual, population.ancillary, variance.sqrt()], 1)
         total = _log_t(torch.addmm(self.offset, values, self.whitening.T), self.freedom)
         total = total + torch.cat([variance, factor.diagonal(dim1=1, dim2=2)], 1).log() @ self.powers
@@ -68,7 +69,7 @@ class Prior(NamedTuple):
 
     def outcome_log_density(self, population: Population) -> Tensor:
         """The part of `log_density` that is about the outcome's coefficients."""
-        start = population.mean.shape[1] + population.log_variance.shape[1]
+        start = population.mean.shape[1] + population.log_variance.shape[1] + population.shift.shape[1]
         block = slice(start, start + population.outcome.shape[1])
         return _log_t(
             self._outcome(population) @ self.whitening[block, block].T + self.offset[block], self.freedom[block]

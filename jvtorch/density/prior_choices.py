@@ -27,6 +27,7 @@ POSITIVE = (*ON_THE_LINE, "half_normal", "half_student_t")
 GROUPS = {
     "mean": ON_THE_LINE,
     "log_variance": ON_THE_LINE,
+    "effect_mean": ON_THE_LINE,
     "covariance": ("inverse_wishart",),
     "random_sd": (*POSITIVE, "gamma_precision"),
     "random_corr": ("lkj",),
@@ -43,7 +44,7 @@ SPREAD = "random_sd[log_variance]"
 # The defaults, in working units.
 MEAN_SD, LOG_VARIANCE_MEAN, LOG_VARIANCE_SD, OBSERVED_SD, LATENT_SD = 2.5, -1.0, 2.0, 2.5, 1.0
 SD_FREEDOM, SPREAD_SCALE, LKJ_ETA = 3.0, 1.0, 2.0
-VARIANCE_SLOPE_SD, AR1_LOGIT_SD, RESIDUAL_ETA = 1.0, 1.75, 1.0
+VARIANCE_SLOPE_SD, SHIFT_SD, AR1_LOGIT_SD, RESIDUAL_ETA = 1.0, 1.0, 1.75, 1.0
 FLAT_SD = 1e4  # for a number whose prior is stated elsewhere
 RESIDUAL_DEFAULTS = {
     "ar1": f"at the median gap between visits, its logit is normal(0, {AR1_LOGIT_SD:g})",
@@ -53,6 +54,7 @@ SLOPES_DEFAULT = f"; slopes normal(0, {VARIANCE_SLOPE_SD:g}) per SD of each orth
 DEFAULTS = {
     "mean": f"normal(0, {MEAN_SD:g}) marker SDs per SD of each orthogonalised term",
     "log_variance": f"normal({LOG_VARIANCE_MEAN:g}, {LOG_VARIANCE_SD:g}) for the standardised marker",
+    "effect_mean": f"normal(0, {SHIFT_SD:g}) marker SDs, or units of log variance, per SD of each orthogonalised term",
     "random_sd": f"half_student_t({SD_FREEDOM:g}, 1) marker SDs per SD of each orthogonalised term",
     SPREAD: f"half_normal({SPREAD_SCALE:g})",
     "random_corr": f"lkj({LKJ_ETA:g})",
@@ -129,15 +131,12 @@ def build_prior(choices: Mapping[str, Choice], names: list[str], maps: Parametri
     )
     if hidden and own[0]:
         outcome_sd[0] = FLAT_SD
-    variance_centre, variance_sd = 0 * ones(sizes.log_variance), VARIANCE_SLOPE_SD * ones(sizes.log_variance)
-    variance_centre[0], variance_sd[0] = LOG_VARIANCE_MEAN, LOG_VARIANCE_SD
     residual_sd = FLAT_SD if residual_powers is not None or any(of("residual_corr")) else AR1_LOGIT_SD
     flat = flat_mean.new_tensor([FLAT_SD**2 * bool(choice) for choice in own[hidden:]]).diag()
     free = torch.block_diag(residual_sd**2 * ones(sizes.residual).diag(), family.ancillary_covariance + flat)
     covariance = _covariance_terms(covariance_choices(choices, names, maps), maps.correlated)
     blocks = [
-        _linear_block(of("mean"), maps.mean_basis, maps.mean_origin, flat_mean, MEAN_SD * ones(sizes.mean)),
-        _linear_block(of("log_variance"), maps.variance_basis, maps.variance_origin, variance_centre, variance_sd),
+        _marker_block(of("mean") + of("log_variance") + of("effect_mean"), maps, flat_mean),
         _linear_block(outcome, family.unit * maps.outcome_basis, maps.outcome_origin, 0 * outcome_sd, outcome_sd),
         (torch.linalg.cholesky(free).inverse(), 0 * ones(len(free)), NORMAL_FREEDOM * ones(len(free))),
         covariance[:3],
@@ -148,6 +147,23 @@ def build_prior(choices: Mapping[str, Choice], names: list[str], maps: Parametri
         whitening=torch.block_diag(*whitening), offset=torch.cat(offset), freedom=torch.cat(freedom)
     )
     return whole._replace(recentring=recentring, residual_powers=residual_powers, stated=stated)
+
+
+def _marker_block(chosen: list[Choice | None], maps: Parametrisation, flat_mean: Tensor) -> tuple[Tensor, ...]:
+    """`_linear_block` for the mean, the log variance and the effect means together.
+
+    The defaults take the effect means' terms as orthogonal to the others, which frees them of the time origin.
+    """
+    sizes, shifts, full = maps.sizes, maps.shifts, flat_mean.new_full
+    slopes, held = sizes.log_variance - 1, sizes.mean + sizes.log_variance
+    centre = torch.cat([flat_mean, full([1], LOG_VARIANCE_MEAN), full([slopes + sizes.shift], 0)])
+    counts = [(sizes.mean, MEAN_SD), (1, LOG_VARIANCE_SD), (slopes, VARIANCE_SLOPE_SD), (sizes.shift, SHIFT_SD)]
+    orthogonal = torch.eye(len(centre), dtype=centre.dtype)
+    orthogonal[:held, held:] = shifts.carry
+    basis = torch.block_diag(maps.mean_basis, maps.variance_basis, shifts.basis) @ orthogonal.inverse()
+    origin = torch.cat([maps.mean_origin, maps.variance_origin, full([sizes.shift], 0)])
+    whitening, *rest = _linear_block(chosen, basis, origin, centre, torch.cat([full([n], sd) for n, sd in counts]))
+    return whitening @ orthogonal, *rest
 
 
 def _stated_priors(

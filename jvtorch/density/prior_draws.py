@@ -17,11 +17,11 @@ def draw_prior(
 ) -> Population:
     """`count` independent draws."""
     blocks = maps.sizes
-    sizes = [blocks.mean, blocks.log_variance, blocks.outcome, blocks.residual, blocks.ancillary]
+    sizes = [blocks.mean, blocks.log_variance, blocks.shift, blocks.outcome, blocks.residual, blocks.ancillary]
     block = slice(sum(sizes))
     standard = torch.from_numpy(random.standard_t(prior.freedom[block].numpy(), (count, sum(sizes))))
     coefficients = torch.linalg.solve(prior.whitening[block, block], (standard - prior.offset[block]).T).T
-    mean, log_variance, outcome, residual, ancillary = coefficients.split(sizes, 1)
+    mean, log_variance, shift, outcome, residual, ancillary = coefficients.split(sizes, 1)
     if prior.recentring is not None:
         outcome = outcome - prior.recentring(mean, outcome)
     if prior.residual_powers is not None:
@@ -29,7 +29,7 @@ def draw_prior(
         eta = (float(prior.residual_powers[0]) - times) / 2 + 1
         residual = to_partials(torch.from_numpy(_lkj(eta, times, count, random)))
     scale_tril = maps.embed(_draw_covariance(covariance, maps.correlated, count, random))
-    population = Population(mean, log_variance, scale_tril, residual, ancillary, outcome)
+    population = Population(mean, log_variance, shift, scale_tril, residual, ancillary, outcome)
     return population if prior.stated is None else _with_stated(population, prior.stated, random)
 
 

@@ -15,6 +15,7 @@ from jvtorch.density.prior import Prior
 from jvtorch.density.quadrature import stretched_rule
 from jvtorch.density.series import Subjects
 from jvtorch.density.structure import Structure
+from jvtorch.density.traits import Traits
 
 ENTRY_NODES = 47
 
@@ -28,6 +29,7 @@ class PaddedCohort(NamedTuple):
     variance: Tensor  # (subjects, visits, 1 + s)
     time: Tensor  # (subjects, visits)
     covariates: Tensor  # (subjects, k): as in `Subjects`
+    traits: Traits
     exposure: Tensor  # (subjects, e): offsets, or entry and time
     has_outcome: Tensor  # (subjects,): true or false
     marker: Tensor | None  # (subjects, visits); None simulates it
@@ -55,23 +57,28 @@ def sample_subjects(
     """
     maps = structure.parametrisation
     with pyro.plate("subjects", len(cohort.mask)):
-        effects = sample_effects(maps, population, len(cohort.mask))
+        effects = sample_effects(maps, population, cohort.traits, len(cohort.mask))
         marker = _sample_marker(maps, population, cohort, effects)
         if structure.predictor is None:
             return effects, marker, None
-        outcome = outcome_distribution(structure, population, effects, cohort.covariates, cohort.exposure)
+        latents = maps.latents(population, effects, cohort.traits)
+        outcome = outcome_distribution(structure, population, latents, cohort.covariates, cohort.exposure)
         observed = None if cohort.outcome is None else maps.family.value(cohort.outcome, cohort.exposure)
         return effects, marker, pyro.sample("outcome", outcome.mask(cohort.has_outcome), obs=observed)
 
 
-def sample_effects(maps: Parametrisation, population: Population, size: int) -> Tensor:
+def sample_effects(maps: Parametrisation, population: Population, traits: Traits, size: int) -> Tensor:
     """The site `effects`, of those effects that vary. Returns all of (b, u), (..., subjects, q + 1)."""
-    centre, varying = maps.user_centre(population)[0], maps.varying
+    centre, varying = maps.own_centre(population, traits)[0], maps.varying
     if varying == 0:
         return centre.expand(size, 1)
-    scale_tril = triangular_factor((maps.effect_basis @ population.scale_tril[0])[:varying, :varying])
-    effects = pyro.sample("effects", dist.MultivariateNormal(centre[:varying], scale_tril=scale_tril).expand([size]))
-    return torch.cat([effects, centre[varying:].expand(*effects.shape[:-1], -1)], -1)
+    factor = population.scale_tril
+    if traits.doubt is not None:
+        own = traits.covariance(population.covariance, maps.shifts.slopes(population.shift))[:, :, 0]
+        factor = torch.linalg.cholesky(own.permute(2, 0, 1))
+    scale_tril = triangular_factor((maps.effect_basis @ factor)[:, :varying, :varying])
+    effects = pyro.sample("effects", dist.MultivariateNormal(centre[:, :varying], scale_tril=scale_tril).expand([size]))
+    return torch.cat([effects, centre[:, varying:].expand(*effects.shape[:-1], -1)], -1)
 
 
 def _sample_marker(maps: Parametrisation, population: Population, cohort: PaddedCohort, effects: Tensor) -> Tensor:
@@ -90,12 +97,12 @@ def _sample_marker(maps: Parametrisation, population: Population, cohort: Padded
 
 
 def outcome_distribution(
-    structure: Structure, population: Population, effects: Tensor, covariates: Tensor, exposure: Tensor
+    structure: Structure, population: Population, latents: Tensor, covariates: Tensor, exposure: Tensor
 ) -> dist.TorchDistribution:
-    """The outcomes of subjects with effects (..., subjects, q + 1), for a population with a batch of one."""
+    """The outcomes of subjects with (b, level, u), (..., subjects, q + 2), for a population with a batch of one."""
     maps, predictor = structure.parametrisation, structure.predictor
     assert predictor is not None
-    linear = predictor.design(effects[..., :-1], effects[..., -1], covariates) @ maps.user_outcome(population)[0].T
+    linear = predictor.design(latents, covariates) @ maps.user_outcome(population)[0].T
     return maps.family.distribution(linear.nan_to_num(), maps.user_own(population)[0][0], exposure)
 
 

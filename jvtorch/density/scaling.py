@@ -43,10 +43,10 @@ def orthonormal_basis(design: Tensor, order: list[int], names: list[str], role: 
 def population_design(predictor: Predictor, centre: Tensor, factor: Tensor, covariates: Tensor) -> Tensor:
     """A few rows whose Gram matrix is the second moment of the outcome's design over the population.
 
-    The effects (b, u) are Normal(`centre`, `factor` `factor`'), independent of `covariates` (k, subjects).
+    The effects (b, level, u) are Normal(`centre`, `factor` `factor`'), independent of `covariates` (k, subjects).
     Where the design is linear in b, as it is in the covariates, a handful of points in those is exact.
     """
-    size = len(centre)
+    size = factor.shape[1]
     scores = torch.linspace(-4, 4, 41, dtype=centre.dtype)
     direction = torch.nn.functional.normalize(factor[-1], dim=0)
     along = factor @ direction
@@ -55,5 +55,5 @@ def population_design(predictor: Predictor, centre: Tensor, factor: Tensor, cova
     effects = centre + scores[:, None, None, None] * along + (points @ (factor - along.outer(direction)).T)[:, None]
     rows = torch.linalg.qr(covariates.T / covariates.shape[1] ** 0.5, mode="r").R
     weights = (-0.5 * scores**2).softmax(0) / len(points)
-    design = predictor.design(effects[..., :-1], effects[..., -1], rows)
+    design = predictor.design(effects, rows)
     return (design * weights.sqrt()[:, None, None, None]).flatten(0, 2)

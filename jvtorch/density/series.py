@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from jvtorch.density.traits import Traits
 from jvtorch.tensors import map_tensors
 
 SPAN_TOLERANCE = 1e-6
@@ -177,11 +178,13 @@ class Subjects(NamedTuple):
     outcome: Tensor  # (rows, subjects): see `Family.observe`; harmless where unknown
     has_outcome: Tensor  # (subjects,): 1 or 0
     covariates: Tensor  # (k, subjects): ones, then the outcome's observed covariates, standardised
+    traits: Traits = Traits()
 
     def select(self, index: Tensor | slice) -> Subjects:
         """Some of the subjects, contiguous in memory."""
         assert isinstance(self.series, Triangles | Rows)
-        return Subjects(self.series.select(index), *(field[..., index].contiguous() for field in self[1:]))
+        fields = (field[..., index].contiguous() for field in self[1:-1])
+        return Subjects._make([self.series.select(index), *fields, self.traits.select(index)])
 
     def compact(self) -> Subjects:
         """Without the rows of subjects that were not selected."""

@@ -55,6 +55,7 @@ class Coefficients(NamedTuple):
     outcome: Tensor | None  # (chains, rows, k): see `Predictor.weights`
     ancillary: Tensor | None  # (chains, a)
     bent: Tensor | None  # (chains, names): the population mean of each of `Curves.bent`
+    shift: Tensor | None  # (chains, q + 1, k): see `Shifts.slopes`
 
 
 class Structure(NamedTuple):
@@ -72,10 +73,11 @@ class Structure(NamedTuple):
         marker = Form(coupled, maps.random_variance, maps.log_variance_origin)
         if predictor is None:
             return marker
-        family, basis = maps.family, maps.effect_basis[:-1, :-1]
-        directions = spanned = predictor.directions @ basis
+        family, basis, read = maps.family, maps.latent_basis[:-1, :-1], predictor.directions
+        directions = read @ basis
         if family.predictors > 1:
-            spanned = torch.cat([directions, predictor.loadings[:, 1:] @ basis])
+            read = torch.cat([read, predictor.loadings[:, 1:]])
+        spanned = torch.cat([read @ basis, basis[list(maps.own_random)] * read[:, -1].any()])
         bends = None
         if len(spanned := spanned[spanned.any(1)].cpu()):
             _, singular, axes = torch.linalg.svd(spanned / spanned.norm(dim=1, keepdim=True), full_matrices=False)
@@ -86,18 +88,20 @@ class Structure(NamedTuple):
 
     def coefficients(self, population: Population) -> Coefficients:
         """Arrange a batch of population parameters for the integrand."""
-        maps, negated = self.parametrisation, -population.mean
-        one = negated.new_ones(len(negated), 1)
+        maps, reached = self.parametrisation, population.reached
         weights = Weights(
-            torch.cat([negated, one], 1),
-            None if self.within_basis is None else torch.cat([negated @ self.within_basis, one], 1),
+            reached,
+            None if self.within_basis is None else torch.cat([reached[:, :-1] @ self.within_basis, reached[:, -1:]], 1),
             population.log_variance[:, 1:] if len(maps.variance_basis) > 1 else None,
             maps.residuals.working(population.residual),
         )
         outcome = bent = None
         if self.predictor:
-            centre, effects = maps.user_mean(population) @ maps.twins.T, population.outcome @ maps.outcome_basis.T
-            outcome = self.predictor.weights(effects, centre, maps.effect_basis[:-1, :-1])
+            centre = maps.user_mean(population) @ maps.latent_twins.T
+            effects = population.outcome @ maps.outcome_basis.T
+            outcome = self.predictor.weights(effects, centre, maps.latent_basis[:-1, :-1])
             bent = centre @ self.predictor.directions.T if self.predictor.curves.bent else None
         ancillary = population.ancillary if maps.family.ancillaries else None
-        return Coefficients(population.log_variance[:, 0], population.covariance, weights, outcome, ancillary, bent)
+        shift = maps.shifts.slopes(population.shift) if maps.shifts.pairs else None
+        log_variance = population.log_variance[:, 0]
+        return Coefficients(log_variance, population.covariance, weights, outcome, ancillary, bent, shift)
