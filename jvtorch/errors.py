@@ -1,7 +1,12 @@
 """The errors and warnings that jvtorch raises."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+from jvtorch.habits import ADVICE
+
+MOST_LISTED = 30
 
 
 class InputError(ValueError):
@@ -25,13 +30,32 @@ class Stopped(Exception):  # noqa: N818
 
 
 def unknown(kind: str, name: object, known: Iterable[object]) -> InputError:
-    """An error for a name that is not one of `known`, with the nearest that is."""
-    names = {str(each).lower(): str(each) for each in known}
-    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
-    if nearest:
-        return InputError(f"Unknown {kind} {name!r}. Did you mean {names[nearest[0]]!r}?")
-    listed = [repr(each) for each in names.values()]
-    return InputError(f"Unknown {kind} {name!r}. Choose from {', '.join(listed[:20])}{', ...' * (len(listed) > 20)}.")
+    """An error for a name that is not one of `known`, with what to write instead."""
+    names, opening = list(dict.fromkeys(map(str, known))), f"Unknown {kind} {name!r}."
+    alike = {each.lower(): each for each in names if _could_mean(str(name), each)}
+    if str(name).lower() not in alike and (advice := ADVICE.get(kind, {}).get(str(name).lower())):
+        return InputError(f"{opening} {advice}")
+    if nearest := difflib.get_close_matches(str(name).lower(), alike, n=1, cutoff=0):
+        return InputError(f"{opening} Did you mean {alike[nearest[0]]!r}?")
+    listed = ", ".join(map(repr, names[:MOST_LISTED])) + ", ..." * (len(names) > MOST_LISTED)
+    return InputError(f"{opening} Choose from {listed}." if names else f"{opening} There is none to choose from.")
+
+
+def _could_mean(written: str, name: str) -> bool:
+    """Whether `written` is `name` but for case, punctuation, slips of typing, or its last words left off."""
+    given, words = (re.findall(r"[^\W_]+", each.lower()) for each in (written, name))
+    if not given or "".join(given) == "".join(words):
+        return bool(given)
+    if len(given) < len(words):
+        return given == words[: len(given)] and len(written) > 2
+    return len(given) == len(words) and all(map(_is_slip, given, words, strict=True))
+
+
+def _is_slip(written: str, word: str) -> bool:
+    """Slips seldom touch the first letter or a number: weight is not height, nor sbp2 sbp1."""
+    if written[0] != word[0] or re.findall(r"\d+", written) != re.findall(r"\d+", word):
+        return False
+    return sorted(written) == sorted(word) or difflib.SequenceMatcher(None, written, word).ratio() >= 0.8
 
 
 def require_known(kind: str, names: Iterable[object], known: Iterable[object]) -> None:

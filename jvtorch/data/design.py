@@ -2,10 +2,12 @@
 
 import ast
 import copy
+import itertools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import formulaic
@@ -14,12 +16,16 @@ import pandas as pd
 import torch
 from formulaic.errors import FormulaicError
 from formulaic.parser import types as parsed
-from formulaic.transforms import stateful_transform
+from formulaic.transforms import TRANSFORMS, stateful_transform
 
 from jvtorch.data import columns
+from jvtorch.data.conditions import NumericConditions, logic_functions
+from jvtorch.data.knots import BOUND_STEPS, anonymous_quantiles, spline
+from jvtorch.data.operators import square_advice
 from jvtorch.data.syntax import (
     ARRAY_FUNCTIONS,
     BASES,
+    LEARNING,
     SIZE_SETTINGS,
     Factor,
     Term,
@@ -56,12 +62,15 @@ def check_knots_reach(knots: Sequence[float], low: float, high: float, name: str
 
 
 @stateful_transform
-def _rcs(x: pd.Series, knots: Any = 3, _state: Any = None) -> dict[int, np.ndarray]:
+def _rcs(
+    x: pd.Series, knots: Any = 3, *, subjects: pd.Index | None = None, _state: Any = None
+) -> dict[int, np.ndarray]:
     values = np.array(x, dtype=float)
     if "knots" not in _state:
         check_knots(knots)
         if isinstance(knots, int):
             check_knots(knots := np.quantile(values, knot_probabilities(knots)).tolist())
+            knots = anonymous_quantiles(knots, pd.Series(values, subjects))
         low, high = np.quantile(values, [0.005, 0.995])
         check_knots_reach(knots, low, high, "its column")
         _state["knots"] = list(knots)
@@ -70,7 +79,22 @@ def _rcs(x: pd.Series, knots: Any = 3, _state: Any = None) -> dict[int, np.ndarr
     return dict(enumerate([values, *((curve * (places[-1] - places[0]) ** 3).numpy() for curve in curves)]))
 
 
-CONTEXT = {name: getattr(np, name) for name in ARRAY_FUNCTIONS} | {"rcs": _rcs}
+CONTEXT = {name: getattr(np, name) for name in ARRAY_FUNCTIONS}
+
+
+def _bind_transforms(tree: ast.expr, states: dict[str, Any], subjects: pd.Index, context: dict[str, Any]) -> None:
+    """Point each call that learns from the data at a function, added to `context`, that holds its state.
+
+    A state goes by the code of its call. formulaic would give it to only one of two equal calls in an expression.
+    """
+    for node in ast.walk(tree):  # outer calls first, while their code is still as written
+        if isinstance(node, ast.Call) and (name := ast.unparse(node.func)) in LEARNING:
+            state = states.setdefault(code := ast.unparse(node), {})
+            function: Any = TRANSFORMS.get(name)
+            if name == "rcs" or name in BOUND_STEPS:
+                function = partial(_rcs if name == "rcs" else partial(spline, name), subjects=subjects)
+            node.func = ast.Name(f"learned_{list(states).index(code)}_")
+            context[node.func.id] = partial(function, _state=state)
 
 
 def spline_argument(factor: Factor) -> str:
@@ -94,6 +118,7 @@ class Design:
         """Fit the terms to a tidy frame without missing values, indexed by subject."""
         design = cls(terms)
         for factor in (factor for term in terms for factor in term):
+            _require_outer_factor(factor)
             for name in _categorical_uses(factor):
                 column = frame[name]
                 declared = (
@@ -110,7 +135,25 @@ class Design:
         design.matrix(frame)
         if len(design.names) > MAX_COLUMNS:
             raise _too_wide(design)
+        design._settle_doubts(frame)
         return design
+
+    def _settle_doubts(self, frame: pd.DataFrame) -> None:
+        """Refuse a formula whose operators were meant as arithmetic, such as `t * t` or `weight / height`."""
+        doubts = [doubt for term in self.terms for factor in term for doubt in factor.doubts]
+        for pair in (pair for term in self.terms for pair in itertools.combinations(term, 2)):
+            if ast.dump(pair[0].tree) == ast.dump(pair[1].tree):  # one factor in two spellings
+                doubts.append((pair[:1], square_advice(pair[0].text)))
+        used = {factor.text for term in self.terms for factor in term}
+        for factors, message in dict.fromkeys(doubts):
+            if all(factor.text in used and self._is_measurement(factor, frame) for factor in factors):
+                raise InputError(message)
+
+    def _is_measurement(self, factor: Factor, frame: pd.DataFrame) -> bool:
+        """Whether a factor is a number with more than two values, whose square would add something."""
+        if _is_factor_form(factor) and factor.variables[0] in self.levels:
+            return False
+        return len(pd.unique(Design([(factor,)], self.levels).matrix(frame)[:, 0])) > 2
 
     def _width(self, factor: Factor) -> int:
         """Roughly how many columns a factor makes, known before any is built."""
@@ -126,26 +169,28 @@ class Design:
         if len(frame) == 0 or not self.terms:
             return np.zeros((len(frame), len(self.names)))
         data: dict[str, Any] = {}
-        codes = {factor.text: self._rewrite(factor, frame, data) for term in self.terms for factor in term}
+        trees = {factor.text: self._rewrite(factor, frame, data) for term in self.terms for factor in term}
+        keys = {text: ast.unparse(tree) for text, tree in trees.items()}
+        states, context = copy.deepcopy(self.transform_state), CONTEXT | logic_functions(is_learning=not self.names)
+        for tree in trees.values():
+            _bind_transforms(tree, states, frame.index, context)
+        codes = {text: ast.unparse(NumericConditions().visit(tree)) for text, tree in trees.items()}
         terms = [
             parsed.Term([parsed.Factor(codes[factor.text], eval_method="python") for factor in term] or [_ONE])
             for term in self.terms
         ]
-        spec = formulaic.ModelSpec(
-            formula=formulaic.SimpleFormula(terms, _ordering="none"),
-            na_action="ignore",
-            output="numpy",
-            transform_state=copy.deepcopy(self.transform_state),
-        )
+        formula = formulaic.SimpleFormula(terms, _ordering="none")
+        spec = formulaic.ModelSpec(formula=formula, na_action="ignore", output="numpy")
         try:
             with warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore")
-                result = spec.get_model_matrix(pd.DataFrame(data, index=range(len(frame))), context=CONTEXT)
+                result = spec.get_model_matrix(pd.DataFrame(data, index=range(len(frame))), context=context)
         except (FormulaicError, ValueError, TypeError) as error:
             culprits = [text for text, code in codes.items() if f"`{code}`" in str(error)] or list(codes)
             raise InputError(f"Cannot evaluate {', '.join(culprits)}: {error.__cause__ or error}") from None
         if not self.names:
-            self._keep(result.model_spec, codes)
+            self.transform_state = states
+            self._name_columns(result.model_spec, codes, keys)
         matrix = np.array(result, dtype=float)
         for name, column in zip(self.names, matrix.T, strict=True):
             if not np.isfinite(column).all():
@@ -153,8 +198,8 @@ class Design:
                 raise InputError(f"{name} is not a finite number in every row: it has {shown}.")
         return matrix
 
-    def _rewrite(self, factor: Factor, frame: pd.DataFrame, data: dict[str, Any]) -> str:
-        """Code for a factor under neutral column names, which it adds to `data`.
+    def _rewrite(self, factor: Factor, frame: pd.DataFrame, data: dict[str, Any]) -> ast.expr:
+        """A factor's tree under neutral column names, which it adds to `data`.
 
         A column's own name might not be valid Python, or might hide a function such as `scale`.
         """
@@ -175,7 +220,7 @@ class Design:
                 kind, values = "numbers", columns.require_numbers(frame[name])
             node.id = f"{kind}_{order.index(name)}_"
             data[node.id] = values.array
-        return ast.unparse(tree)
+        return tree
 
     def _encode(self, column: pd.Series) -> pd.Series:
         labels, levels = columns.as_labels(column), self.levels[str(column.name)]
@@ -186,14 +231,13 @@ class Design:
             )
         return labels.cat.set_categories(levels)
 
-    def _keep(self, spec: formulaic.ModelSpec, codes: dict[str, str]) -> None:
-        self.transform_state = dict(spec.transform_state)
+    def _name_columns(self, spec: formulaic.ModelSpec, codes: dict[str, str], keys: dict[str, str]) -> None:
         for index, (term, structure) in enumerate(zip(self.terms, spec.structure or [], strict=True)):
             for name in structure.columns:
                 for factor in sorted(term, key=lambda each: -len(codes[each.text])):
                     code = codes[factor.text]
                     if factor.function == "rcs":
-                        for column in range(len(self.transform_state[code]["knots"]) - 1):
+                        for column in range(len(self.transform_state[keys[factor.text]]["knots"]) - 1):
                             name = name.replace(f"{code}[{column}]", spline_argument(factor) + "'" * column)
                     name = name.replace(code, factor.text)
                 self.names.append(name)
@@ -217,6 +261,12 @@ def _text_comparisons(tree: ast.AST) -> list[ast.Compare]:
 
 def _is_factor_form(factor: Factor) -> bool:
     return isinstance(factor.tree, ast.Name) or factor.function == "C"
+
+
+def _require_outer_factor(factor: Factor) -> None:
+    """Within another function, C() would take its levels from whatever data it is given."""
+    if any(isinstance(node, ast.Call) and ast.unparse(node.func) == "C" for node in list(ast.walk(factor.tree))[1:]):
+        raise InputError(f"In {factor.text}, C() must be outermost. Join it to other columns by a colon: C(site):age.")
 
 
 def _categorical_uses(factor: Factor) -> list[str]:
