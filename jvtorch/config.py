@@ -28,6 +28,8 @@ def read_config(path: Path, sections: tuple[str, ...]) -> dict[str, dict[str, An
     for name, section in config.items():
         if not isinstance(section, dict):
             raise InputError(f"In the config, {name} must be a section: [{name}].")
+    if "data" in sections and isinstance(subject := config.get("model", {}).get("subject"), str):
+        config.setdefault("data", {}).setdefault("subject", subject)  # so that `missing` spares the ids
     return {name: config.get(name, {}) for name in sections}
 
 
@@ -45,7 +47,10 @@ def read_data(section: dict[str, Any], folder: Path, override: Path | None) -> t
         visits = from_wide(visits, wide.get("columns", {}), wide.get("time", "wave"), wide.get("times"))
     if (subjects := section.get("subjects")) is None:
         return visits, None
-    own = dict(subjects) if isinstance(subjects, dict) else {"path": subjects, **options}
+    if isinstance(subjects, dict):
+        own = {name: value for name, value in options.items() if name == "subject"} | subjects
+    else:  # codes by column are about the columns of one file
+        own = {name: value for name, value in options.items() if not isinstance(value, dict)} | {"path": subjects}
     if not isinstance(own.get("path"), str):
         raise InputError('`subjects` is a path, or a section [data.subjects] with path = "..." and reader options.')
     return visits, read(folder / Path(own.pop("path")).expanduser(), **own)
@@ -54,7 +59,7 @@ def read_data(section: dict[str, Any], folder: Path, override: Path | None) -> t
 def read_design(section: dict[str, Any], model: Specification, folder: Path) -> pd.DataFrame:
     """The pool of subjects that a study draws from: a file's, or those of a regular schedule with random covariates."""
     if "path" in section:
-        visits, subjects = read_data(section, folder, None)
+        visits, subjects = read_data({"subject": model.subject} | section, folder, None)
         if subjects is not None:
             raise InputError("A study's [design] is one file, with the covariates beside the visits.")
         return visits

@@ -21,7 +21,24 @@ def csv(table, **options):
     return table.to_csv(**{"index": False} | options)
 
 
+def write_table(table, sep=" ", **options):
+    """As R writes it: the header has no field above the row names."""
+    named = table.rename(index=lambda row: str(row + 1))
+    return named.to_csv(**{"sep": sep, "index_label": False, "quoting": 2, "na_rep": "NA"} | options)
+
+
 WRITERS = {
+    "r.txt": (saved(write_table), {}),
+    "r without row names.txt": (saved(lambda d: write_table(d, index=False)), {}),
+    "r without quotes.tsv": (saved(lambda d: write_table(d, "\t", quoting=0)), {}),
+    "r with commas.csv": (saved(lambda d: write_table(d, ",")), {}),
+    "r with semicolons.txt": (saved(lambda d: write_table(d, ";", decimal=",", quoting=1)), {"decimal": ","}),
+    "a comma in a name.csv": (saved(lambda d: csv(d.assign(**{"kg, cm": 1}), sep=";")), {}),
+    "merged.xlsx": (lambda d, path: d.set_index(["id", "w", "sex", "t"]).to_excel(path, merge_cells=True), {}),
+    "merged below a title.xlsx": (
+        lambda d, path: d.set_index(["id", "t"]).to_excel(path, merge_cells=True, startrow=2),
+        {"skip": 2, "sheet": 0},
+    ),
     "plain.csv": (saved(csv), {}),
     "excel.csv": (saved(lambda d: csv(d, lineterminator="\r\n") + ",,,,,\r\n" * 3, "utf-8-sig"), {}),
     "old mac.csv": (saved(lambda d: csv(d, lineterminator="\r")), {}),
@@ -63,6 +80,11 @@ REFUSED = {
     "decimal mark is a comma": (saved(lambda d: csv(d, sep=";")), {"decimal": ","}),
     "Give its `encoding`": (saved(lambda d: csv(d.assign(town="Besançon")), "cp1252"), {}),
     "as many fields": (saved(lambda d: csv(d).replace("\n40,", "\n40,1,", 1)), {}),
+    "one field more than its header": (
+        saved(lambda d: csv(d, sep="\t").replace("\n", "\t\n").replace("\t\n", "\n", 1)),
+        {},
+    ),
+    "Unknown column in `missing`: 'Y'": (saved(csv), {"missing": {"Y": [-99]}}),
     "has 'missing'.*`missing`": (saved(lambda d: csv(d, na_rep="missing")), {}),
     "summary line": (saved(lambda d: csv(d) + "Total,600,1130.2,,,\n"), {}),
     "is empty": (saved(lambda d: ""), {}),
@@ -113,6 +135,60 @@ def test_wide_tables(gappy):
     assert_same_cohort(encode(MODEL, long)[1], encode(MODEL, gappy)[1])
     with pytest.raises(jv.InputError, match="one name per wave"):
         jv.from_wide(wide, {"y": waves}, times=[0, 1])
+
+
+@pytest.mark.parametrize(("header", "asked"), [(int, int), (str, int), (int, str), (float, int)])
+def test_a_wave_named_zero_is_kept(header, asked):
+    wide = pd.DataFrame({"id": [7, 8], header(0): [1.0, 3.0], header(1): [2.0, 4.0], "late": ["a", "b"]})
+    long = jv.from_wide(wide, {"y": [asked(0), asked(1)], "x": ["", "late"]})
+    assert long.fillna("?").to_dict("list") == {
+        "id": [7, 7, 8, 8],
+        "wave": [0, 1, 0, 1],
+        "y": [1, 2, 3, 4],
+        "x": ["?", "a", "?", "b"],
+    }
+
+
+def test_levels_keep_their_order_over_waves():
+    wide = pd.DataFrame({"a": pd.Categorical(["past"] * 2), "b": pd.Categorical(["past", "now"], ["past", "now"])})
+    assert list(jv.from_wide(wide, {"smoking": ["a", "b"]})["smoking"].cat.categories) == ["past", "now"]
+
+
+def test_quotes_and_spaces_within_text_from_r(tmp_path):
+    (tmp_path / "a.txt").write_text('"id" "the note" "y"\n"3" 1 "a \\"b\\", c" 2.5\n"9" 1 NA 3\n')
+    table = jv.read(tmp_path / "a.txt").fillna("?")
+    assert table[["id", "the note", "y"]].to_numpy().tolist() == [[1, 'a "b", c', 2.5], [1, "?", 3]]
+
+
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_a_point_that_may_separate_thousands(delimiter, tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("id;cd4\n1;1.065\n1;966\n".replace(";", delimiter))
+    with pytest.raises(jv.InputError, match=r"'cd4' has '1\.065' beside '966'"):
+        jv.read(path)
+    assert jv.read(path, decimal=",")["cd4"].tolist() == [1065, 966]
+    assert jv.read(path, decimal=".")["cd4"].tolist() == [1.065, 966]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("cells", "options", "right"),
+    [
+        (["1.065,5", "966,25", "1.000.000"], {"decimal": ","}, [1065.5, 966.25, 1e6]),
+        (["1,065.5", "966"], {"decimal": "."}, [1065.5, 966]),
+        (["1 065", "2'000", "966"], {}, [1065, 2000, 966]),
+        (["1.065", "0.966", "900"], {}, [1.065, 0.966, 900]),
+    ],
+)
+def test_thousands_that_are_clear(cells, options, right, tmp_path):
+    (tmp_path / "a.csv").write_text("id;y\n" + "".join(f"1;{cell}\n" for cell in cells))
+    assert jv.read(tmp_path / "a.csv", **options)["y"].tolist() == right
+
+
+def test_three_digits_after_every_point_give_a_warning(tmp_path):
+    (tmp_path / "a.csv").write_text("id;grams\n1;3.250\n2;2.980\n")
+    with pytest.warns(jv.DataWarning, match=r"'grams' has '3\.250'.*Give decimal"):
+        jv.read(tmp_path / "a.csv")
 
 
 REAL = {

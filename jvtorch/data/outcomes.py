@@ -140,7 +140,7 @@ def _survival_levels(model: Specification, outcome: pd.Series, reference: object
 
 def _class_levels(model: Specification, outcome: pd.Series, reference: object | None) -> tuple[str, ...]:
     labels, name = columns.as_labels(outcome), outcome.name
-    levels = tuple(labels.cat.categories)
+    levels = tuple(columns.ranked_levels(labels) if model.kind == "ordinal" else labels.cat.categories)
     if model.levels is not None:
         given = tuple(map(columns.label, model.levels))
         _require_among(labels, given)
@@ -153,8 +153,7 @@ def _class_levels(model: Specification, outcome: pd.Series, reference: object | 
             f"The outcome {name!r} has {len(levels)} classes, and family={model.family!r} takes 3 to {MAX_CLASSES}. "
             + advice
         )
-    is_words = pd.to_numeric(pd.Series(levels), errors="coerce").isna().any()
-    if model.kind == "ordinal" and model.levels is None and is_words and not labels.cat.ordered:
+    if model.kind == "ordinal" and model.levels is None and not (labels.cat.ordered or columns.are_numbers(levels)):
         raise InputError(f"Give the order of {name!r}, from the lowest class: levels=[...], with {list(levels)}.")
     if reference is None:
         return levels
