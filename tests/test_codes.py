@@ -127,6 +127,12 @@ def test_number_labels_rank_by_size(small):
     assert encode(MODEL, small.assign(w=dose.replace("30", "2").astype("category")))[0].outcome_levels == ("2", "10")
 
 
+def test_one_level_in_two_spellings():
+    columns.warn_of_spellings(columns.tidy(pd.Series(["AA", "Aa", "aa"])))
+    with pytest.warns(jv.DataWarning, match=r"'sex' has both 'Male\.' and 'male'"):
+        columns.warn_of_spellings(columns.tidy(pd.Series(["male", "female", "Male."], name="sex")))
+
+
 def coded(name):
     """120 subjects, of whom the first has no answer for `smoking`."""
     return pd.DataFrame({"smoking": [99] + [1] * 119, name: range(120)})

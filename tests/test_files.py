@@ -34,6 +34,7 @@ WRITERS = {
     "r with commas.csv": (saved(lambda d: write_table(d, ",")), {}),
     "r with semicolons.txt": (saved(lambda d: write_table(d, ";", decimal=",", quoting=1)), {"decimal": ","}),
     "a comma in a name.csv": (saved(lambda d: csv(d.assign(**{"kg, cm": 1}), sep=";")), {}),
+    "a name on two lines.csv": (saved(lambda d: csv(d.assign(**{"a\nb": 1}).iloc[:, ::-1])), {}),
     "merged.xlsx": (lambda d, path: d.set_index(["id", "w", "sex", "t"]).to_excel(path, merge_cells=True), {}),
     "merged below a title.xlsx": (
         lambda d, path: d.set_index(["id", "t"]).to_excel(path, merge_cells=True, startrow=2),

@@ -33,7 +33,9 @@ def _distinct(column: pd.Series, missing: list[str], decimal: str | None) -> tup
     """Each row's place among a column's distinct values, and the text of those that are not missing, by place."""
     places, values = pd.factorize(column)
     # A workbook's true numbers are written as its text cells would be.
-    cells = [label(each).replace(".", decimal or ".") if isinstance(each, float) else label(each) for each in values]
+    cells = [
+        label(each).replace(".", decimal or ".") if isinstance(each, float) else label(each) for each in values.tolist()
+    ]
     text = pd.Series(cells, dtype="str", name=column.name)
     return places, text[~text.isin([*MISSING_TEXT, *missing])]
 

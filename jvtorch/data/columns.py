@@ -1,6 +1,7 @@
 """Turn a column, however it is stored, into floats or into a categorical of text."""
 
 import re
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 from pandas.api import types
 
 from jvtorch.data import dates
-from jvtorch.errors import InputError
+from jvtorch.errors import DataWarning, InputError
 
 MISSING_TEXT = ("", ".", "NA", "na", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "NULL", "null", "<NA>")
 TRUTH = {"true": 1.0, "false": 0.0}
@@ -139,6 +140,21 @@ def refuse_disguised_numbers(column: pd.Series) -> None:
     numeric = (levels.str.fullmatch(f"{NUMBER_LIKE}|{DATE_LIKE}") | levels.map(dates.is_date)).to_numpy(bool)
     if 2 * numeric.sum() >= len(counts) or 2 * counts[numeric].sum() >= counts.sum():
         raise _not_numbers(column, f" If these are categories, write C({column.name}).")
+
+
+def warn_of_spellings(column: pd.Series) -> None:
+    """Warn where two levels of a tidy column are one word typed in two ways, as Male and male."""
+    levels = column.cat.remove_unused_categories().cat.categories.to_series().astype(object)
+    words = levels.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    words = words[words.duplicated(keep=False) & (words.str.len() != 2)]  # Aa and AA are genotypes
+    if len(words):
+        first, second = words.index[words == words.iloc[0]][:2]
+        warnings.warn(
+            f"Column {column.name!r} has both {first!r} and {second!r}, which count as two levels. Spell them alike, "
+            f"or write C({column.name}) if they do differ.",
+            DataWarning,
+            stacklevel=2,
+        )
 
 
 def _not_numbers(column: pd.Series, advice: str) -> InputError:

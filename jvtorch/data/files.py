@@ -35,6 +35,7 @@ OPTION_TYPES: dict[str, Any] = dict.fromkeys(("delimiter", "decimal", "encoding"
     "sheet": str | int,
     "labels": bool,
 }
+QUOTED_FIELD = r'(?<![^\t;,| \n])"(?:""|\\"|[^"])*"'
 LAYOUT_ADVICE = (
     "If a title stands above the header, give `skip`, the number of lines to pass over. Otherwise see that every row "
     "has as many fields as the header, or give the `delimiter`."
@@ -149,8 +150,8 @@ def _read_text(file: Path, options: Mapping[str, Any]) -> tuple[pd.DataFrame, st
 
 def _layout(text: str, delimiter: str | None) -> tuple[str, bool]:
     """The delimiter, and whether the header lacks a field for row names, as from R's `write.table`."""
-    lines = re.findall(r".+", text[:100_000])[:2] or [""]
-    header, row = (re.sub(r'"(?:\\"(?=.*")|[^"])*"', '"', line) for line in (lines[0], lines[-1]))
+    lines = re.findall(r".+", re.sub(QUOTED_FIELD, '"', text[:100_000]))[:2] or [""]
+    header, row = lines[0], lines[-1]
     marks = [delimiter] if delimiter else [mark for mark in "\t;,|" if mark in header] or [" "]
     # A name may hold another of the marks, as in "weight, kg".
     mark = max(marks, key=lambda each: (header.count(each) == row.count(each), header.count(each)))
