@@ -7,16 +7,23 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jvtorch as jv
+from jvtorch.console import console, say
 from jvtorch.errors import require_known
 from jvtorch.storage import write_text
+lazy from jvtorch import results_folder, studies
 lazy from jvtorch.config import read_config, read_data, read_design
 lazy from jvtorch.density.shards import launched
 lazy from jvtorch.inference.devices import isolated
 lazy from jvtorch.options import Options
 
 DONE, BAD_INPUT, NOT_CONVERGED, STOPPED = 0, 2, 3, 4
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,9 +36,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     fit = commands.add_parser("fit", help="fit the model of a config; the same command resumes it")
-    fit.add_argument("config", type=Path, help="a TOML file with [data], [model] and [fit]")
-    fit.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
-    fit.add_argument("--data", type=Path, metavar="FILE", help="the visits, in place of the config's path")
+    fit.add_argument("config", type=_path, help="a TOML file with [data], [model] and [fit]")
+    fit.add_argument("--out", type=_path, required=True, metavar="DIR", help="the folder for the results")
+    fit.add_argument("--data", type=_path, metavar="FILE", help="the visits, in place of the config's path")
     fit.add_argument("--method", help="hmc (the default), svi or ml")
     fit.add_argument("--seed", type=int)
     fit.add_argument("--device", help="auto (the default), cpu or cuda")
@@ -43,9 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     study = commands.add_parser(
         "study", help="bias, coverage and power over simulated cohorts; the same command resumes it"
     )
-    study.add_argument("config", type=Path, help="a TOML file with [model], [values], [design], [study] and [fit]")
+    study.add_argument("config", type=_path, help="a TOML file with [model], [values], [design], [study] and [fit]")
     study.add_argument(
-        "--out", type=Path, metavar="DIR", help="the folder for the results (out/ and the config's name)"
+        "--out", type=_path, metavar="DIR", help="the folder for the results (out/ and the config's name)"
     )
     study.add_argument("--replicates", type=int)
     study.add_argument("--workers", type=int, help="processes (one per core)")
@@ -54,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
 
     example = commands.add_parser("example", help="write a simulated cohort as CSV")
     example.add_argument("name", choices=["hrs_like", "paper_simulation"])
-    example.add_argument("--out", type=Path, required=True, metavar="FILE")
+    example.add_argument("--out", type=_path, required=True, metavar="FILE")
     example.add_argument("--subjects", type=int)
     example.add_argument("--seed", type=int, default=0)
     example.set_defaults(command=_example)
@@ -80,20 +87,27 @@ def _lead_fit(arguments: argparse.Namespace) -> int:
     given = {name: getattr(arguments, name) for name in ("method", "seed", "device", "draws", "max_time")}
     options = config["fit"] | {name: value for name, value in given.items() if value is not None}
     options["progress"] = not arguments.quiet and options.get("progress", True)
-    # A quick look and the final answer may share a folder.
-    method = options.get("method", "hmc")
-    options["checkpoint"] = arguments.out / f"checkpoint{f'-{method}' * (method != 'hmc')}.jvt"
+    out, method = arguments.out, Options(method=options.get("method", "hmc")).method
+    options["checkpoint"] = out / results_folder.CHECKPOINTS[method]
     Options.from_mapping(options)
+    inputs = [*_inputs(arguments.config, config["data"]), *filter(None, [arguments.data])]
+    results_folder.require_apart(inputs, [out / name for name in results_folder.FILES])
     visits, subjects = read_data(config["data"], arguments.config.parent, arguments.data)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", jv.PriorWarning)  # printed with the fit
-        fit = jv.JointModel(**config["model"]).fit(visits, subjects, **options)
-    print(fit)
-    write_text(arguments.out / "summary.csv", fit.summary().to_csv(lineterminator="\n"))
-    fit.save(arguments.out / "fit.jvt")
-    fit.report(arguments.out / "report.html", **config["report"])
-    print(f"\nWrote summary.csv, fit.jvt and report.html in {arguments.out}.")
+    model = jv.JointModel(**config["model"])
+    with results_folder.claimed(out, model.specification, visits, subjects):
+        with warnings.catch_warnings(action="ignore", category=jv.PriorWarning):  # printed with the fit
+            fit = model.fit(visits, subjects, **options)
+        print(fit)
+        results_folder.write_results(out, fit, config["report"])
+    print(f"\nWrote summary.csv, fit.jvt and report.html in {out}.")
     return DONE if fit.converged else NOT_CONVERGED
+
+
+def _inputs(config: Path, section: dict[str, Any]) -> list[Path]:
+    """A config, and the files that its [data] or [design] names."""
+    subjects = section.get("subjects")
+    named = [section.get("path"), subjects.get("path") if isinstance(subjects, dict) else subjects]
+    return [config, *(config.parent / _path(name) for name in named if isinstance(name, str))]
 
 
 def _study(arguments: argparse.Namespace) -> int:
@@ -105,35 +119,39 @@ def _study(arguments: argparse.Namespace) -> int:
     if "path" not in config["design"] and "subjects" not in config["study"]:
         raise jv.InputError("[study] needs `subjects`: the size of each cohort, or a list of sizes.")
     model, out = jv.JointModel(**config["model"]), arguments.out or Path("out") / arguments.config.stem
+    results_folder.require_apart(_inputs(arguments.config, config["design"]), studies.study_files(out))
     design = read_design(config["design"], model.specification, arguments.config.parent)
     given = {name: value for name in ("replicates", "workers") if (value := getattr(arguments, name)) is not None}
     table = jv.study(
         model, config["values"], design, out, progress=not arguments.quiet, **config["study"] | given, **config["fit"]
     )
-    write_text(out / "study.csv", table.to_csv(lineterminator="\n"))
+    write_text(out / studies.TABLE, table.to_csv(lineterminator="\n"))
     print(table.to_string(float_format="{:.3f}".format, na_rep=""), f"\nWrote study.csv in {out}.", sep="\n")
     if failed := table["not_converged"].groupby(level="subjects").max().sum():
-        print(f"jvtorch: warning: {failed} of the fits did not converge; they are included.", file=sys.stderr)
+        say("warning", f"{failed} of the fits did not converge; they are included.")
     return NOT_CONVERGED if failed else DONE
 
 
 def _example(arguments: argparse.Namespace) -> int:
+    out = arguments.out.resolve()
+    of_a_fit = out.name in results_folder.FILES and results_folder.saved_runs(out.parent)
+    if of_a_fit or out in studies.study_files(out.parent):
+        raise jv.InputError(f"{arguments.out} is among the results of a fit or a study. Choose another --out.")
     size = {} if arguments.subjects is None else {"subjects": arguments.subjects}
     cohort = getattr(jv.examples, arguments.name)(seed=arguments.seed, **size)
     write_text(arguments.out, cohort.to_csv(index=False, lineterminator="\n"))
     return DONE
 
 
+@console()
 def main(words: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     arguments = _parser().parse_args(words)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *rest, **more: print(f"jvtorch: warning: {message}", file=sys.stderr)
-            return int(arguments.command(arguments))
+        return int(arguments.command(arguments))
     except (jv.InputError, OSError) as error:
-        print(f"jvtorch: error: {error}", file=sys.stderr)
+        say("error", error)
         return BAD_INPUT
     except jv.Stopped, KeyboardInterrupt:
         print("\njvtorch: stopped. The same command resumes the run.", file=sys.stderr)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-lazy import arviz
 
 from jvtorch import checkpoint, printing
 from jvtorch.analysis import contrasts, covariance
+from jvtorch.analysis.arviz_export import to_arviz
 from jvtorch.analysis.comparators import two_stage
 from jvtorch.analysis.loo import compare_loo, pointwise_loo, require_same_data, summarise_loo
 from jvtorch.analysis.population_mean import population_mean
@@ -24,6 +24,7 @@ from jvtorch.errors import InputError, require_known
 from jvtorch.inference.devices import isolated
 from jvtorch.result import Result
 from jvtorch.resuming import data_difference
+from jvtorch.spreadsheets import keyed, quoted
 from jvtorch.storage import write_text
 lazy from jvtorch.model import JointModel
 lazy from jvtorch.report.page import render
@@ -116,12 +117,12 @@ class Fit:
 
     def subject_effects(self) -> pd.DataFrame:
         """A row per subject: the posterior mean and 95% interval of each own effect, given marker and outcome."""
-        return self._subject_effects.copy()
+        return keyed(self._subject_effects.copy())
 
     @isolated()
     def fitted(self) -> pd.DataFrame:
         """A row per visit: the marker as modelled, the subject's own fitted curve and the population's."""
-        return fitted(self.result, self.cohort, self._subject_effects)
+        return keyed(fitted(self.result, self.cohort, self._subject_effects))
 
     @isolated()
     def within_covariance(
@@ -131,12 +132,12 @@ class Fit:
 
         Other predictors stay at `at`, or else at their mean or reference level.
         """
-        return covariance.within_covariance(self.result, times, at, correlation)
+        return keyed(covariance.within_covariance(self.result, times, at, correlation))
 
     @isolated()
     def icc(self, times: Sequence[Any] | None = None, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
         """The intraclass correlation at `times`: the share of the marker's variance that lies between subjects."""
-        return covariance.intraclass_correlation(self.result, times, at)
+        return keyed(covariance.intraclass_correlation(self.result, times, at))
 
     @isolated()
     def predict(
@@ -161,7 +162,7 @@ class Fit:
         `horizon` later, by default the cohort's median follow-up. `times` without a `horizon` give instead the
         subject's survival curve from its last visit on.
         """
-        return predict(self.result, visits, subjects, times, horizon)
+        return keyed(predict(self.result, visits, subjects, times, horizon))
 
     @isolated()
     def contrast(self, values: Mapping[str, tuple[Any, Any]], at: Mapping[str, Any] | None = None) -> pd.DataFrame:
@@ -170,17 +171,17 @@ class Fit:
         Other predictors stay at `at`, or else at their population mean or reference level. That matters only
         under interactions.
         """
-        return contrasts.contrast(self.result, values, at)
+        return quoted(contrasts.contrast(self.result, values, at))
 
     @isolated()
     def effects(self, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
         """A `contrast` for each predictor: one population SD above its mean, or each level against the reference."""
-        return contrasts.effects(self.result, at)
+        return quoted(contrasts.effects(self.result, at))
 
     @isolated()
     def effect_curve(self, predictor: str, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
         """The linear predictor along one predictor against its population mean: posterior median and 95% band."""
-        return contrasts.effect_curve(self.result, predictor, at)
+        return keyed(contrasts.effect_curve(self.result, predictor, at))
 
     @isolated()
     def check(self, table: str = "summary", *, seed: int = 0) -> pd.DataFrame:
@@ -193,7 +194,7 @@ class Fit:
         require_known("table", [table], ("summary", "subjects", "marker"))
         if seed not in self._checks:
             self._checks[seed] = posterior_checks(self.result, self.cohort, seed)
-        return getattr(self._checks[seed], table).copy()
+        return keyed(getattr(self._checks[seed], table).copy())
 
     @cached_property
     @isolated()
@@ -205,7 +206,7 @@ class Fit:
 
         `elpd` is of a subject's marker and outcome together, `elpd_outcome` of its outcome given its marker.
         """
-        return self._loo.copy() if pointwise else summarise_loo(self._loo)
+        return keyed(self._loo.copy()) if pointwise else summarise_loo(self._loo)
 
     @isolated()
     def comparators(self, part: str | None = None) -> pd.DataFrame:
@@ -231,7 +232,7 @@ class Fit:
         self, visits: pd.DataFrame, subjects: pd.DataFrame | None = None, *, seed: int | None = None
     ) -> pd.DataFrame:
         """A copy of `visits` with the marker and outcome of new subjects, drawn at one draw of the posterior."""
-        return simulate_fit(self.result, visits, subjects, seed)
+        return keyed(simulate_fit(self.result, visits, subjects, seed))
 
     @isolated()
     def report(
@@ -243,14 +244,16 @@ class Fit:
         """
         write_text(path, render(self, individuals, labels))
 
-    def to_arviz(self) -> Any:
-        """The draws and the sampler's statistics as ArviZ's container, one variable per parameter."""
-        groups = {
-            "posterior": dict(zip(self.result.names, self.result.draws.permute(2, 0, 1).numpy().copy(), strict=True))
-        }
-        if self.result.statistics:
-            groups["sample_stats"] = {name: each.numpy().copy() for name, each in self.result.statistics.items()}
-        return arviz.from_dict(groups)
+    @isolated()
+    def to_arviz(self, *, log_likelihood: bool | None = None, individuals: bool = False) -> Any:
+        """The draws and the sampler's statistics as ArviZ's container, a variable per parameter, with ÷ for any slash.
+
+        A fit that has its data adds each subject's log likelihood, for `arviz.loo`, unless `log_likelihood` is False.
+        In a large cohort that is at only some of the draws. Subjects are numbered by their row of
+        `loo(pointwise=True)`, from 0; `individuals` gives their ids instead.
+        """
+        wanted = self.has_data if log_likelihood is None else log_likelihood
+        return to_arviz(self.result, self.cohort if wanted else None, individuals)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit to one file, without any subject's rows, id or effects. `jv.load` reads it."""
@@ -285,4 +288,4 @@ def compare(fits: Mapping[str, Fit] | Sequence[Fit]) -> pd.DataFrame:
     if all(fit.result.maximum for fit in named.values()):
         criteria = {name: (fit.log_likelihood, fit.aic, fit.bic) for name, fit in named.items()}
         table[["log_likelihood", "aic", "bic"]] = [criteria[name] for name in table.index]
-    return table.assign(converged=[named[name].converged for name in table.index])
+    return keyed(table.assign(converged=[named[name].converged for name in table.index]))

@@ -8,8 +8,13 @@ from typing import Any
 
 from jvtorch.errors import InputError, require_known
 
+# Every draw is kept in memory. At this many, Monte Carlo error is 0.3% of an SD.
+MOST_DRAWS = 100_000  # per chain
+MOST_TOTAL_DRAWS = 64 * MOST_DRAWS  # a default run has up to 64 chains
+MOST_SEED = 2**63 - 1
 
-def require_count(name: str, value: object, least: int = 1, most: int = 10**9) -> None:
+
+def require_count(name: str, value: object, least: int = 1, most: int = 10**7) -> None:
     """Refuse anything but a whole number in a range."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise InputError(f"`{name}` must be a whole number from {least} to {most:,}; it is {value!r}.")
@@ -33,7 +38,7 @@ class Options:
 
     def __post_init__(self) -> None:
         require_known("method", [self.method], ("hmc", "svi", "ml"))
-        limits = {"seed": (0, 2**63 - 1), "chains": (1, 4096), "draws": (4, 10**7), "max_draws": (4, 10**7)}
+        limits = {"seed": (0, MOST_SEED), "chains": (1, 4096), "draws": (4, MOST_DRAWS), "max_draws": (4, MOST_DRAWS)}
         for name, (least, most) in limits.items():
             if (value := getattr(self, name)) is not None or name == "max_draws":
                 require_count(name, value, least, most)
@@ -49,6 +54,14 @@ class Options:
             raise InputError("`max_time` needs a `checkpoint`, or the stopped run would be lost.")
         if self.method != "hmc" and self.chains not in (None, 1):
             raise InputError(f"{self.method.upper()} has no chains. Leave `chains` out, or use method='hmc'.")
+        most = MOST_TOTAL_DRAWS // (self.chains or 1)
+        if self.max_draws == Options.max_draws:
+            object.__setattr__(self, "max_draws", min(self.max_draws, most))
+        if (kept := self.draws or self.max_draws) > most:
+            raise InputError(
+                f"{self.chains:,} chains of {kept:,} draws exceed the {MOST_TOTAL_DRAWS:,} that a fit can keep. "
+                f"Give fewer `chains`, or `{'draws' if self.draws else 'max_draws'}` of at most {most:,}."
+            )
 
     @classmethod
     def from_mapping(cls, given: Mapping[str, Any]) -> Options:

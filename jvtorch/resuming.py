@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,8 @@ class Keeper:
                 f"The checkpoint {self.path} belongs to another run: {difference}. "
                 "Choose another path, or delete it to start afresh."
             )
+        if isinstance(saved.state, SamplerState):  # the limits on draws count the chains, which may not have been given
+            replace(self.options, chains=len(saved.state.point.position))
         return saved
 
     def _difference(self, saved: Checkpoint, model: Specification, fingerprint: dict[str, str]) -> str | None:
@@ -72,10 +75,7 @@ class Keeper:
         now |= {"method": self.options.method, "seed": saved.seed if self.options.seed is None else self.options.seed}
         if isinstance(saved.state, SamplerState) and self.options.chains:
             before["chains"], now["chains"] = len(saved.state.point.position), self.options.chains
-        for name in before | now:
-            if "".join(str(before.get(name)).split()) != "".join(str(now.get(name)).split()):
-                return f"its {name} is {before.get(name)!r}, not {now.get(name)!r}"
-        return data_difference(saved.fingerprint, fingerprint)
+        return settings_difference(before, now) or data_difference(saved.fingerprint, fingerprint)
 
     def drive(self, steps: Iterator[None], snapshot: Callable[[], Checkpoint], show: Callable[[], object]) -> None:
         """Run `steps` to their end, saving before, after and by the clock. Raises `Stopped` if told to stop."""
@@ -83,7 +83,7 @@ class Keeper:
             for _ in steps:
                 show()
             return
-        with _deferred_signals() as received:
+        with deferred_signals() as received:
             saved = self._save(snapshot())
             for _ in steps:
                 show()
@@ -108,6 +108,14 @@ class Keeper:
         return True
 
 
+def settings_difference(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """The first setting that differs by more than spaces, in words."""
+    for name in before | now:
+        if "".join(str(before.get(name)).split()) != "".join(str(now.get(name)).split()):
+            return f"its {name} is {before.get(name)!r}, not {now.get(name)!r}"
+    return None
+
+
 def data_difference(saved: dict[str, str], given: dict[str, str]) -> str | None:
     """How two fingerprints differ, in words."""
     changed = [name for name in saved | given if saved.get(name) != given.get(name)]
@@ -126,7 +134,7 @@ def model_settings(model: Specification) -> dict[str, Any]:
 
 
 @contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
+def deferred_signals() -> Iterator[list[int]]:
     """Hold back Ctrl-C and SIGTERM until the block ends, then let them take their usual course.
 
     A second signal is not held back.

@@ -22,10 +22,12 @@ from jvtorch.data.latent import is_latent_factor, knot_setting
 from jvtorch.data.tables import indexed_columns
 from jvtorch.errors import InputError
 from jvtorch.model import JointModel
-from jvtorch.options import Options, require_count
+from jvtorch.options import MOST_SEED, Options, require_count
 from jvtorch.resuming import exclusive, model_settings
 from jvtorch.storage import write_text
 
+TABLE, IDENTITY, REPLICATES = "study.csv", "study.json", "replicates"
+MOST_REPLICATES = 100_000  # over all sizes
 LEARNED_TRANSFORMS = ("center", "scale", "poly", "bs", "cr", "cc")
 NEVER_ZERO = r"random_sd.*|residual_corr|outcome_sd|outcome_dispersion|baseline\[shape.*"
 
@@ -41,7 +43,7 @@ class _Plan:
 
     def identity(self) -> dict[str, str]:
         """All that decides a replicate's result."""
-        design = hashlib.sha256(self.design.to_csv(index=False).encode()).hexdigest()
+        design = hashlib.sha256(pd.DataFrame(self.design).to_csv(index=False).encode()).hexdigest()
         parts = model_settings(JointModel(**self.arguments).specification) | {"design": design, "seed": self.seed}
         parts |= {f"value of {name}": float(value) for name, value in self.values.items()}
         parts |= {f"fit option {name}": value for name, value in self.options.items()} | {"two_stage": self.two_stage}
@@ -73,13 +75,13 @@ def study(
     sizes = [design[model.specification.subject].nunique()] if subjects is None else np.atleast_1d(subjects).tolist()
     cores = os.process_cpu_count() or 1
     workers = cores if workers is None else workers
-    for name, value, least in [
-        ("replicates", replicates, 1),
-        ("workers", workers, 1),
-        ("seed", seed, 0),
-        *(("subjects", size, 2) for size in sizes),
-    ]:
-        require_count(name, value, least)
+    require_count("workers", workers)
+    require_count("seed", seed, 0, MOST_SEED)
+    if not sizes:
+        raise InputError("`subjects` is the size of each cohort, or a list of one or more sizes.")
+    for size in sizes:
+        require_count("subjects", size, 2)
+    require_count("replicates", replicates, 1, MOST_REPLICATES // len(sizes))
     Options.for_refits(options)
     _require_fixed_meaning(model)
     model.simulate(design, values, seed=0)
@@ -94,14 +96,19 @@ def study(
 
     folder = Path(out).expanduser()
     paths = {
-        (size, number): folder / "replicates" / f"{size}-{number}.json"
-        for size in sizes
-        for number in range(replicates)
+        (size, number): folder / REPLICATES / f"{size}-{number}.json" for size in sizes for number in range(replicates)
     }
-    with exclusive(folder / "study.json"):
-        _claim(folder / "study.json", plan.identity())
-        _run_missing(plan, paths, workers, progress)
-    return _summarise({key: json.loads(path.read_text()) for key, path in paths.items()}, plan.values)
+    with exclusive(folder / IDENTITY):
+        _claim(folder, plan.identity())
+        _run_missing(plan, paths, min(workers, cores), progress)
+        records = {key: json.loads(path.read_bytes()) for key, path in paths.items()}
+    return _summarise(records, plan.values)
+
+
+def study_files(folder: Path) -> list[Path]:
+    """The files that a folder holds under the names that a study writes."""
+    named = [folder / IDENTITY, folder / TABLE, *(folder / REPLICATES).glob("*-*.json")]
+    return [path for path in named if path.exists()]
 
 
 def _require_fixed_meaning(model: JointModel) -> None:
@@ -126,8 +133,11 @@ def _require_fixed_meaning(model: JointModel) -> None:
                 )
 
 
-def _claim(path: Path, identity: dict[str, str]) -> None:
+def _claim(folder: Path, identity: dict[str, str]) -> None:
+    path = folder / IDENTITY
     if not path.exists():
+        if found := study_files(folder):
+            raise InputError(f"There is no {path} to show which study {found[0]} belongs to. Choose another folder.")
         return write_text(path, json.dumps(identity, indent=1))
     try:
         saved = dict(json.loads(path.read_text()))
@@ -137,8 +147,24 @@ def _claim(path: Path, identity: dict[str, str]) -> None:
         raise InputError(f"{path.parent} holds a study with another {', '.join(changed)}. Choose another folder.")
 
 
+def _is_whole(path: Path) -> bool:
+    """Whether a file holds all that `_replicate` writes."""
+    try:
+        match json.loads(path.read_bytes()):
+            case {"error": str()}:
+                return True
+            case {"converged": bool(), "rows": [_, *_] as rows}:
+                return all(list(map(type, row)) == [str, str, float, float, float] for row in rows)
+    except ValueError, TypeError:
+        pass
+    return False
+
+
 def _run_missing(plan: _Plan, paths: dict[tuple[int, int], Path], workers: int, progress: bool) -> None:
-    missing = [key for key, path in paths.items() if not path.exists()]
+    missing = [key for key, path in paths.items() if not (path.exists() and _is_whole(path))]
+    if damaged := [paths[key] for key in missing if paths[key].exists()]:
+        message = f"Damaged replicates are fitted again, from their own seeds: {len(damaged)}, the first {damaged[0]}."
+        warnings.warn(message, stacklevel=3)
     with tqdm(desc="replicates", total=len(paths), initial=len(paths) - len(missing), disable=not progress) as bar:
         if min(workers, len(missing)) <= 1:
             for key in missing:
@@ -169,6 +195,11 @@ def _start_worker() -> None:
 
 
 def _replicate(plan: _Plan, size: int, number: int, path: Path) -> None:
+    with warnings.catch_warnings(action="ignore"):  # the table counts the fits that failed
+        write_text(path, json.dumps(_simulate_and_fit(plan, size, number)))
+
+
+def _simulate_and_fit(plan: _Plan, size: int, number: int) -> dict[str, Any]:
     model, random = JointModel(**plan.arguments), np.random.default_rng([plan.seed, size, number])
     subject = model.specification.subject
     rows = list(plan.design.groupby(subject).indices.values())
@@ -176,12 +207,9 @@ def _replicate(plan: _Plan, size: int, number: int, path: Path) -> None:
     design = plan.design.iloc[np.concatenate(chosen)].assign(
         **{subject: np.repeat(np.arange(size), list(map(len, chosen)))}
     )
-    record: dict[str, Any]
     try:
         visits = model.simulate(design.reset_index(drop=True), plan.values, seed=int(random.integers(2**32)))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            fit = model.fit(visits, seed=int(random.integers(2**32)), progress=False, **plan.options)
+        fit = model.fit(visits, seed=int(random.integers(2**32)), progress=False, **plan.options)
         tables = {"joint": fit.summary().rename(columns={"mean": "estimate"})}
         if plan.two_stage:
             simpler = model.two_stage(visits)
@@ -190,11 +218,10 @@ def _replicate(plan: _Plan, size: int, number: int, path: Path) -> None:
                 for method in ("least squares", "empirical Bayes")
                 if method in simpler.index
             }
-        table = pd.concat(tables)[["estimate", "2.5%", "97.5%"]].reset_index()
-        record = {"converged": fit.converged, "rows": table.to_numpy().tolist()}
+        table = pd.concat(tables)[["estimate", "2.5%", "97.5%"]].astype(float).reset_index()
+        return {"converged": fit.converged, "rows": table.to_numpy().tolist()}
     except InputError as error:  # a small cohort may lack an outcome class or a level
-        record = {"error": str(error)}
-    write_text(path, json.dumps(record))
+        return {"error": str(error)}
 
 
 def _summarise(records: dict[tuple[int, int], dict[str, Any]], values: dict[str, float]) -> pd.DataFrame:

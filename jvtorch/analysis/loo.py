@@ -1,7 +1,7 @@
 """Leave-one-subject-out comparison, by Pareto-smoothed importance sampling."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from jvtorch.analysis.chunks import PLACEMENT_STEPS, enough, map_integrands
 from jvtorch.data.cohort import Cohort
 from jvtorch.data.ordering import sort_rows
 from jvtorch.density.integral import Integrand
+from jvtorch.density.parameters import Population
 from jvtorch.density.quadrature import Rule, stretched_rule
 from jvtorch.errors import ConvergenceWarning, InputError
 from jvtorch.inference.diagnostics import MAX_PARETO_K, smooth_weights
@@ -24,16 +25,32 @@ EVEN_WEIGHTS = 0.5  # log weights with a smaller range have no tail to smooth, a
 
 def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
     """Each subject's expected log predictive density with its own effects integrated out, and its k-hat."""
-    size, nodes = len(cohort.counts), result.run.nodes
+    size = len(cohort.counts)
     population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, enough(LEAST_DRAWS, size), MOST_DRAWS)))
-    rule, reduced = stretched_rule(nodes, PLACEMENT_STEPS, result.run.dtype), result.reduce(cohort)
-    table = map_integrands(lambda _, each: _terms(each, rule), reduced, population, nodes, dtype=result.run.dtype)
+    table = _by_subject(_terms, result, cohort, population)
     table[cohort.outcome.isnan().numpy(), 1] = np.nan
     frame = pd.DataFrame(table, cohort.ids, ["elpd", "elpd_outcome", "p_loo", "pareto_k"])
     if high := int((frame["pareto_k"] > MAX_PARETO_K).sum()):
         message = f"Pareto k-hat exceeds {MAX_PARETO_K} for {high} subjects, so their LOO terms are unreliable."
         warnings.warn(f"{message} fit.loo(pointwise=True) shows which.", ConvergenceWarning, stacklevel=4)
     return frame
+
+
+def subject_log_likelihood(result: Result, cohort: Cohort, population: Population) -> np.ndarray:
+    """Of each subject's marker and outcome, with its own effects integrated out, (subjects, draws)."""
+
+    def joint(integrand: Integrand, rule: Rule) -> Tensor:
+        return (integrand.integrate(*rule.place(integrand)) - integrand.log_selection(rule.place)).T.double()
+
+    return _by_subject(joint, result, cohort, population)
+
+
+def _by_subject(
+    function: Callable[[Integrand, Rule], Tensor], result: Result, cohort: Cohort, population: Population
+) -> np.ndarray:
+    nodes, dtype = result.run.nodes, result.run.dtype
+    rule = stretched_rule(nodes, PLACEMENT_STEPS, dtype)
+    return map_integrands(lambda _, each: function(each, rule), result.reduce(cohort), population, nodes, dtype=dtype)
 
 
 def _terms(integrand: Integrand, rule: Rule) -> Tensor:

@@ -1,0 +1,54 @@
+"""A fit in ArviZ's container."""
+
+import math
+from typing import Any
+
+import numpy as np
+lazy import arviz
+
+from jvtorch.analysis.loo import subject_log_likelihood
+from jvtorch.data.cohort import Cohort
+from jvtorch.result import Result
+
+MOST_ENTRIES = 10_000_000  # draws times subjects: 80 MB
+
+
+def to_arviz(result: Result, cohort: Cohort | None, individuals: bool) -> Any:
+    """See `Fit.to_arviz`. Without a cohort there is no log likelihood."""
+    names = _variable_names(result.names)
+    groups = {"posterior": dict(zip(names, result.draws.permute(2, 0, 1).numpy().copy(), strict=True))}
+    if result.statistics:
+        groups["sample_stats"] = {name: each.numpy().copy() for name, each in result.statistics.items()}
+    tree = arviz.from_dict(groups)
+    if cohort is None:
+        return tree
+
+    chains, draws, _ = result.draws.shape
+    # ArviZ sizes a tail by the whole posterior's ESS, and fewer draws than `least` could leave too short a tail to fit.
+    least = 4 * math.sqrt(chains * draws)
+    count = min(draws, math.ceil(max(least, MOST_ENTRIES / len(cohort.counts)) / chains))
+    kept = np.linspace(0, draws - 1, count).round().astype(int)
+    table = subject_log_likelihood(result, cohort, result.blueprint.maps.restore(result.draws[:, kept].flatten(0, 1)))
+    # A subject with nothing observed has a constant, which ArviZ refuses.
+    rows = np.flatnonzero(((cohort.counts > 0) | cohort.outcome.isfinite()).numpy())
+    table = table if len(rows) == len(table) else table[rows]
+    dimension, labels = ("subject", np.asarray(cohort.ids[rows])) if individuals else ("subject_row", rows)
+    tree["log_likelihood"] = arviz.dict_to_dataset(
+        {"observed": table.T.reshape(chains, count, -1)},
+        dims={"observed": [dimension]},
+        coords={"draw": tree.posterior["draw"].to_numpy()[kept], dimension: labels},
+        check_conventions=False,
+    )
+    return tree
+
+
+def _variable_names(names: list[str]) -> list[str]:
+    """A slash separates the groups of a `DataTree`, so no variable may have one."""
+    taken, renamed = set(names), []
+    for name in names:
+        new = name.replace("/", "÷")
+        while new != name and new in taken:
+            new += "_"
+        taken.add(new)
+        renamed.append(new)
+    return renamed
