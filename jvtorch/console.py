@@ -12,7 +12,7 @@ class _Stream:
     """Escapes what a stream cannot encode, and falls silent once it cannot be written to."""
 
     def __init__(self, stream: TextIO | None) -> None:
-        self.stream = io.StringIO() if stream is None else stream
+        self.stream = io.StringIO() if stream is None or stream.closed else stream
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)

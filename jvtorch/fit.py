@@ -248,12 +248,12 @@ class Fit:
     def to_arviz(self, *, log_likelihood: bool | None = None, individuals: bool = False) -> Any:
         """The draws and the sampler's statistics as ArviZ's container, a variable per parameter, with ÷ for any slash.
 
-        A fit that has its data adds each subject's log likelihood, for `arviz.loo`, unless `log_likelihood` is False.
-        In a large cohort that is at only some of the draws. Subjects are numbered by their row of
-        `loo(pointwise=True)`, from 0; `individuals` gives their ids instead.
+        A fit that has its data adds each subject's log likelihood, for `arviz.loo`, at evenly thinned draws: fewer as
+        the cohort grows. `log_likelihood=False` leaves it out, and True computes it even above 800 MB. Subjects are
+        numbered by their row of `loo(pointwise=True)`, from 0; `individuals` gives their ids instead.
         """
         wanted = self.has_data if log_likelihood is None else log_likelihood
-        return to_arviz(self.result, self.cohort if wanted else None, individuals)
+        return to_arviz(self.result, self.cohort if wanted else None, bool(log_likelihood), individuals)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit to one file, without any subject's rows, id or effects. `jv.load` reads it."""

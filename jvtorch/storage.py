@@ -60,8 +60,12 @@ def replacing_together(folder: Path, names: Sequence[str], swapping: AbstractCon
                 undo.callback(target.replace, source)
             undo.pop_all()
             _sync(folder)
+            shutil.rmtree(old, ignore_errors=True)
     finally:
-        shutil.rmtree(work, ignore_errors=True)
+        shutil.rmtree(new, ignore_errors=True)
+        for empty in (old, work):
+            with suppress(OSError):  # old files that could not be moved back are kept
+                empty.rmdir()
 
 
 def _sync(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """A fit in ArviZ's container."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ from jvtorch.analysis.loo import subject_log_likelihood
 from jvtorch.data.cohort import Cohort
 from jvtorch.result import Result
 
-MOST_ENTRIES = 10_000_000  # draws times subjects: 80 MB
+# Of the log likelihood, in draws times subjects: what thinning aims at, and the most to compute unasked (800 MB).
+USUAL_ENTRIES, MOST_ENTRIES = 1_000_000, 100_000_000
 
 
-def to_arviz(result: Result, cohort: Cohort | None, individuals: bool) -> Any:
+def to_arviz(result: Result, cohort: Cohort | None, at_any_size: bool, individuals: bool) -> Any:
     """See `Fit.to_arviz`. Without a cohort there is no log likelihood."""
     names = _variable_names(result.names)
     groups = {"posterior": dict(zip(names, result.draws.permute(2, 0, 1).numpy().copy(), strict=True))}
@@ -24,9 +26,16 @@ def to_arviz(result: Result, cohort: Cohort | None, individuals: bool) -> Any:
         return tree
 
     chains, draws, _ = result.draws.shape
-    # ArviZ sizes a tail by the whole posterior's ESS, and fewer draws than `least` could leave too short a tail to fit.
-    least = 4 * math.sqrt(chains * draws)
-    count = min(draws, math.ceil(max(least, MOST_ENTRIES / len(cohort.counts)) / chains))
+    # ArviZ sizes its tails by the whole posterior's ESS. With fewer draws than `least`, its k-hat gives false alarms.
+    least, size = 10 * math.sqrt(chains * draws), len(cohort.counts)
+    count = min(draws, math.ceil(max(least, USUAL_ENTRIES / size) / chains))
+    if (entries := chains * count * size) > MOST_ENTRIES and not at_any_size:
+        warnings.warn(
+            f"The log likelihood of {size:,} subjects would take {8 * entries / 1e9:.1f} GB, so it is left out. "
+            "fit.loo() needs no such memory. Give log_likelihood=True to have it, or False to do without.",
+            stacklevel=4,
+        )
+        return tree
     kept = np.linspace(0, draws - 1, count).round().astype(int)
     table = subject_log_likelihood(result, cohort, result.blueprint.maps.restore(result.draws[:, kept].flatten(0, 1)))
     # A subject with nothing observed has a constant, which ArviZ refuses.
