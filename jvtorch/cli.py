@@ -135,7 +135,8 @@ def _study(arguments: argparse.Namespace) -> int:
 def _example(arguments: argparse.Namespace) -> int:
     out = arguments.out.resolve()
     of_a_fit = out.name in results_folder.FILES and results_folder.saved_runs(out.parent)
-    if of_a_fit or out in studies.study_files(out.parent):
+    of_a_study = out in studies.study_files(out.parent) and (out.parent / studies.IDENTITY).exists()
+    if of_a_fit or of_a_study:
         raise jv.InputError(f"{arguments.out} is among the results of a fit or a study. Choose another --out.")
     size = {} if arguments.subjects is None else {"subjects": arguments.subjects}
     cohort = getattr(jv.examples, arguments.name)(seed=arguments.seed, **size)
