@@ -162,7 +162,7 @@ def test_effects_state_their_unit(paper_fit):
 
 def test_checks_pass_on_a_true_model(paper_fit):
     table, p_values = paper_fit.check(), paper_fit.check("subjects")["p_value"]
-    assert len(table) == 19
+    assert len(table) == 21
     assert table["passed"].all()
     assert table.loc["events in all", "observed"] == paper_fit.result.data.classes[1]
     assert p_values.mean() == pytest.approx(0.5, abs=0.02)

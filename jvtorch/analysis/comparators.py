@@ -1,5 +1,7 @@
 """The two-stage fits and the summary measures that the joint model is compared with."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import torch
@@ -7,11 +9,12 @@ from torch import Tensor
 
 from jvtorch.analysis.chunks import map_effects
 from jvtorch.analysis.least_squares import SubjectRegression
+from jvtorch.analysis.occasions import NO_ORDER, Occasions
 from jvtorch.analysis.regressions import regress
 from jvtorch.blueprint import Blueprint
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.density.parameters import Population
-from jvtorch.errors import InputError
+from jvtorch.errors import DataWarning, InputError
 from jvtorch.pilot import MarkerMode, fit_marker, scale_outcome
 from jvtorch.wald import NORMAL_QUANTILE
 
@@ -32,7 +35,7 @@ def two_stage(encoding: Encoding, cohort: Cohort, knots: dict[str, list[float]] 
         "least squares": _least_squares_design(blueprint, cohort, mode, regression),
         "empirical Bayes": _empirical_bayes_design(blueprint, cohort, mode),
     }
-    tables = {method: _second_stage(blueprint, cohort, design, names) for method, design in designs.items()}
+    fits = {method: _second_stage(blueprint, cohort, design, names) for method, design in designs.items()}
 
     is_observed = ~blueprint.maps.outcome_is_latent[: len(names)].bool()
     adjusters = designs["empirical Bayes"][:, is_observed]
@@ -41,10 +44,20 @@ def two_stage(encoding: Encoding, cohort: Cohort, knots: dict[str, list[float]] 
     for method, measure in measures.items():
         pair = torch.stack([measure, mean], 1)
         used = pair[pair.isfinite().all(1) & cohort.outcome.isfinite()]
-        if len(used) > 2:
-            design = torch.cat([(pair - used.mean(0)) / used.std(0), adjusters], 1)
-            tables[method] = _second_stage(blueprint, cohort, design, [f"{method}{PER_SD}", f"mean{PER_SD}", *observed])
-    return pd.concat(tables, names=["method", "parameter"])
+        standard = (pair - used.mean(0)) / used.std(0).clamp(min=1e-300) if len(used) > 1 else pair
+        columns = [f"{method}{PER_SD}", f"mean{PER_SD}", *observed]
+        fits[method] = _second_stage(blueprint, cohort, torch.cat([standard, adjusters], 1), columns)
+    if encoding.time is None:
+        warnings.warn(f"ARV is left out, as {NO_ORDER}.", DataWarning, stacklevel=2)
+    return methods_table(fits)
+
+
+def methods_table(fits: dict[str, tuple[pd.DataFrame, str]]) -> pd.DataFrame:
+    """The rows of each method, with a warning for each problem that has left estimates missing."""
+    for problem in dict.fromkeys(problem for _, problem in fits.values() if problem):
+        methods = "; ".join(method for method, (_, own) in fits.items() if own == problem)
+        warnings.warn(f"Estimates are missing ({methods}): {problem}.", DataWarning, stacklevel=3)
+    return pd.concat({method: table for method, (table, _) in fits.items()}, names=["method", "parameter"])
 
 
 def _least_squares_design(
@@ -88,8 +101,7 @@ def _summary_measures(
     if is_positive:
         measures["CV"] = sd / positive
     if time is not None:
-        steps = cohort.marker[cohort.tables.time_order(time)].diff(prepend=cohort.marker[:1]).abs()
-        measures["ARV"] = regression.total(steps * (cohort.owner.diff(prepend=cohort.owner[:1]) == 0)) / (counts - 1)
+        measures["ARV"] = _average_real_variability(cohort, Occasions.of(cohort.tables, time))
     if is_positive and (varies := sd > 1e-12 * positive).sum() > 2:
         # Variability independent of the mean (Rothwell et al. 2010): SD over the power of the mean that it grows with.
         power = np.polyfit(mean[varies].log().numpy(), sd[varies].log().numpy(), 1)[0]
@@ -97,7 +109,18 @@ def _summary_measures(
     return mean, measures
 
 
-def _second_stage(blueprint: Blueprint, cohort: Cohort, design: Tensor, columns: list[str]) -> pd.DataFrame:
+def _average_real_variability(cohort: Cohort, occasions: Occasions) -> Tensor:
+    """The mean absolute change from one time to the next, of the marker's mean at each; NaN without two times."""
+    means, later = occasions.mean(cohort.marker.numpy()), occasions.later
+    total, count = (
+        torch.from_numpy(np.bincount(occasions.owner[later], weights, len(cohort.counts))).double()
+        for weights in (np.abs(means[later] - means[later - 1]), None)
+    )
+    return total / count
+
+
+def _second_stage(blueprint: Blueprint, cohort: Cohort, design: Tensor, columns: list[str]) -> tuple[pd.DataFrame, str]:
+    """A method's rows, and why any of them is missing."""
     family, used = blueprint.maps.family, design.isfinite().all(1) & cohort.outcome.isfinite()
     kept = [index for index, name in enumerate(columns) if name != "Intercept" or not family.hides_intercept]
     classes = [f"[{level}]" for level in blueprint.encoding.outcome_levels[1:]] if family.predictors > 1 else [""]
@@ -107,10 +130,12 @@ def _second_stage(blueprint: Blueprint, cohort: Cohort, design: Tensor, columns:
         for name in map(columns.__getitem__, kept)
     ]
     data = (each[used].numpy() for each in (design[:, kept], cohort.outcome, cohort.exposure))
-    estimate, se = (each.T.flatten() for each in regress(blueprint.encoding.model.family, *data))
-    if len(estimate) != len(names):  # a class has no subject with enough visits
+    estimate, se, problem = regress(blueprint.encoding.model.family, *data)
+    if used.any() and family.predictors > 1 and len(cohort.outcome[used].unique()) <= family.predictors:
+        problem = "a class of the outcome has no subject with enough visits. Merge it with another"
+    if estimate.size != len(names):
         estimate = se = np.full(len(names), np.nan)
-    return wald_table(estimate, se, names, int(used.sum()))
+    return wald_table(estimate.T.flatten(), se.T.flatten(), names, int(used.sum())), problem
 
 
 def wald_table(estimate: np.ndarray, se: np.ndarray, names: list[str], subjects: int) -> pd.DataFrame:

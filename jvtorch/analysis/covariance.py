@@ -33,8 +33,15 @@ def _visits(encoding: Encoding, times: Sequence[Any] | None, at: Mapping[str, An
     require_known("predictor of the marker, other than its time:", at, names)
     if lacking := [name for name in lacking_columns(encoding) if name not in at]:
         raise InputError(f"The random terms use {lacking[0]}, which changes between visits. Give its values in `at`.")
-    if times is None:
-        times = encoding.typical_times or [1, 2]
+    if encoding.time is None and times is not None:
+        # With no column to stand for, `times` would silently leave the variance's own at their means.
+        for name in variables(model.variance_terms):
+            if name in encoding.varying and name not in at:
+                raise InputError(f"The model has no `time` for `times` to set. Give one, or give {name} in `at`.")
+    if times is None and encoding.time is None:
+        times = list(range(1, 1 + max((len(value) for value in at.values() if np.ndim(value)), default=2)))
+    elif times is None and not (times := encoding.typical_times):
+        raise InputError(f"Too few subjects share any value of {encoding.time} to take it as typical. Give `times`.")
     when = columns.require_numbers(columns.tidy(pd.Series(np.atleast_1d(times), name="times")))
     if not 1 <= len(when) <= MOST_TIMES or not np.isfinite(when).all():
         raise InputError(f"`times` must hold from 1 to {MOST_TIMES} times, none of them missing.")

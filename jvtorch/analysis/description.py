@@ -1,37 +1,53 @@
 """The cohort table."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
+from jvtorch.analysis.occasions import NO_ORDER, Occasions, stand_in
 from jvtorch.data import columns
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.data.tables import Tables, visit_columns
-from jvtorch.errors import InputError
+from jvtorch.disclosure import LEAST_CELL, count_subjects, holders, rests_on_few
+from jvtorch.errors import DataWarning, InputError
 from jvtorch.options import require_count
 
 MOST_WAVES, MOST_GIVEN_WAVES = 12, 100
 
 
-def waves(tables: Tables, time: str | None) -> pd.Series:
-    """Each visit's wave, a categorical: its time where times are few, or else its number within the subject."""
-    if time is not None and tables.visits[time].nunique() <= MOST_WAVES and tables.visits[time].notna().all():
-        values = tables.visits[time]
+def waves(tables: Tables, encoding: Encoding) -> pd.Series:
+    """Each visit's wave, a categorical: its time where times are few, or else that time's number within the subject.
+
+    A visit without a time has none. The series is named for any column that stands in for `time`.
+    """
+    time, name = encoding.time, stand_in(encoding) or None
+    if time is None:
+        return pd.Series(pd.Categorical.from_codes(np.full(len(tables.owner), -1), pd.Index([])))
+    if (values := tables.visits[time]).nunique() <= MOST_WAVES:
         shown = (
             pd.to_datetime(values, unit="D").dt.strftime("%Y-%m-%d") if time in tables.date_columns else values.round(6)
         )
         labels = columns.as_labels(shown).cat
-        return pd.Series(labels.rename_categories([f"{time} {level}" for level in labels.categories]).array)
-    number = np.empty(len(tables.owner), int)
-    number[tables.time_order(time)] = np.arange(len(number)) - np.searchsorted(tables.owner, tables.owner)
+        return pd.Series(labels.rename_categories([f"{time} {level}" for level in labels.categories]).array, name=name)
+    occasions, codes = Occasions.of(tables, time), np.full(len(tables.owner), -1)
+    number = occasions.number
     longest = int(np.quantile(number, 0.99)) + 1
     width = -(-longest // MOST_WAVES)
     count = -(-longest // width)
     names = [f"visit {wave * width + 1}" + f"-{(wave + 1) * width}" * (width > 1) for wave in range(count)]
     if number.max() >= count * width:
         names[-1] = f"visit {(count - 1) * width + 1}+"
-    return pd.Series(pd.Categorical.from_codes(np.minimum(number // width, count - 1), names))
+    codes[occasions.visits] = np.minimum(number // width, count - 1)[occasions.place]
+    return pd.Series(pd.Categorical.from_codes(codes, pd.Index(names)), name=name)
+
+
+def without_wave(encoding: Encoding, wave: pd.Series) -> str:
+    """Says which visits `waves` leaves out, and why; or else is empty."""
+    if encoding.time is None:
+        return f"Nothing is shown by wave, as {NO_ORDER}."
+    return f"Visits with no {encoding.time} ({wave.isna().sum():,}) are in no wave." * bool(wave.isna().any())
 
 
 def read_waves(
@@ -47,17 +63,28 @@ def read_waves(
     extra = visit_columns(encoding.model, visits, subjects, [*names, *filter(None, [wave])])
     extra = extra.loc[cohort.tables.rows].reset_index(drop=True)
     if wave is None:
-        return waves(cohort.tables, encoding.time), extra
-    labels = columns.as_labels(extra[wave])
+        by_time = waves(cohort.tables, encoding)
+        if note := without_wave(encoding, by_time):
+            warnings.warn(f"{note} `wave` can name a column of waves.", DataWarning, stacklevel=2)
+        return by_time, extra
+    labels = columns.as_labels(extra[wave]).rename(None)
     if len(labels.cat.categories) > MOST_GIVEN_WAVES:
         raise InputError(f"{wave!r} has {len(labels.cat.categories):,} values, too many for waves. Round or group it.")
     return labels.cat.rename_categories([f"{wave} {level}" for level in labels.cat.categories]), extra[names]
 
 
 def describe(
-    encoding: Encoding, cohort: Cohort, wave: pd.Series, extra: pd.DataFrame, min_visits: int | None
+    encoding: Encoding,
+    cohort: Cohort,
+    wave: pd.Series,
+    extra: pd.DataFrame,
+    min_visits: int | None,
+    shared: bool = False,
 ) -> pd.DataFrame:
-    """See `JointModel.describe`. `wave` and the tidy columns of `extra` have a row for each of the cohort's visits."""
+    """See `JointModel.describe`. `wave` and the tidy columns of `extra` have a row for each of the cohort's visits.
+
+    A `shared` table lacks each wave, cell and level that rests on fewer than `LEAST_CELL` subjects.
+    """
     tables, counts = cohort.tables, cohort.counts.numpy()
     if min_visits is not None:
         require_count("min_visits", min_visits, 0)
@@ -81,7 +108,8 @@ def describe(
 
     def column(visits: np.ndarray, subjects: np.ndarray) -> dict[tuple[str, str], float]:
         sizes = {("subjects", "n"): float(len(subjects)), ("visits", "n"): float(visits.sum())}
-        return sizes | _summaries(by_visit[visits]) | _summaries(by_subject.iloc[subjects])
+        own = _summaries(by_visit[visits], tables.owner[visits] if shared else None)
+        return sizes | own | _summaries(by_subject.iloc[subjects], subjects if shared else None)
 
     table = {}
     for level in wave.cat.categories:
@@ -91,15 +119,35 @@ def describe(
         {"all": included} if min_visits is None else {"included": included, "excluded": ~included}
     ).items():
         table[name] = column(members[tables.owner], np.flatnonzero(members))
-    return pd.DataFrame(table).rename_axis(["variable", "statistic"])
+    frame = pd.DataFrame(table).rename_axis(index=["variable", "statistic"], columns=wave.name)
+    if not shared:
+        return frame
+    frame = frame.loc[:, frame.loc[("subjects", "n")] >= LEAST_CELL]
+    if 0 < count_subjects(tables.owner[~wave.isin(frame.columns).to_numpy()]) < LEAST_CELL:
+        # The total less the waves shown would give back the visits that they lack.
+        frame.loc[frame.index.isin(by_visit.columns, level=0), ~frame.columns.isin(wave.cat.categories)] = np.nan
+    return frame.dropna(how="all")
 
 
-def _summaries(frame: pd.DataFrame) -> dict[tuple[str, str], float]:
+def _summaries(frame: pd.DataFrame, owner: np.ndarray | None) -> dict[tuple[str, str], float]:
+    """Given each row's `owner`, a summary that rests on a few subjects is NaN."""
     rows: dict[tuple[str, str], float] = {}
     for name, column in frame.items():
         if columns.is_text(column):
             shares = 100 * column.value_counts(sort=False) / (column.count() or np.nan)
+            if owner is not None:
+                shares = shares.mask(_rare_levels(holders(column, owner)))
             rows |= {(str(name), f"% {level}"): share for level, share in shares.iloc[int(len(shares) == 2) :].items()}
         else:
-            rows |= {(str(name), "mean"): column.mean(), (str(name), "sd"): column.std()}
+            is_shown = owner is None or not rests_on_few(column.to_numpy(), owner)
+            mean, sd = (column.mean(), column.std()) if is_shown else (np.nan, np.nan)
+            rows |= {(str(name), "mean"): mean, (str(name), "sd"): sd}
     return rows
+
+
+def _rare_levels(counts: pd.Series) -> pd.Series:
+    """From each level's subjects: the rare ones, with the next smallest if 100% less the rest would tell."""
+    is_rare = counts < LEAST_CELL
+    if 0 < counts[is_rare].sum() < LEAST_CELL and not is_rare.all():
+        is_rare[counts[~is_rare].idxmin()] = True
+    return is_rare

@@ -11,6 +11,7 @@ from jvtorch.analysis.kaplan_meier import at_risk, follow_up_ends, kaplan_meier
 from jvtorch.blueprint import Blueprint
 from jvtorch.data.cohort import Cohort
 from jvtorch.density.parameters import Population
+from jvtorch.disclosure import round_quantiles
 
 SURVIVAL_TIMES = 8
 KAPLAN_MEIER, DECILE = "Kaplan-Meier at ", " decile "
@@ -133,7 +134,7 @@ class OutcomeChecks:
     def _survival(self, fitted: _Fitted) -> Statistics:
         entry, event_times = self.exposure[:, 0], np.sort(self.exposure[self.outcome > 0, 1])
         start = np.quantile(entry, 0.1)  # before it, too few are at risk for Kaplan-Meier
-        times = np.unique(np.quantile(event_times, np.linspace(0.1, 0.95, SURVIVAL_TIMES)))
+        times = np.unique(round_quantiles(event_times, np.linspace(0.1, 0.95, SURVIVAL_TIMES).tolist()))
         events, hazard = self._event(fitted), np.exp(fitted.linear[:, :1] - fitted.linear.max())
         design = fitted.standard_design
 

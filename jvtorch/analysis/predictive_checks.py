@@ -9,24 +9,28 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from jvtorch.analysis.check_table import PILES, TAILS, check_table
 from jvtorch.analysis.chunks import EFFECT_NODES, PLACEMENT_STEPS, enough, map_integrands
 from jvtorch.analysis.least_squares import SubjectRegression
+from jvtorch.analysis.occasions import NO_ORDER, Occasions, stand_in
 from jvtorch.analysis.outcome_checks import OutcomeChecks
 from jvtorch.analysis.simulator import Simulator, seeded
 from jvtorch.blueprint import Blueprint
-from jvtorch.data.cohort import Cohort
+from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.density.algebra import dot
 from jvtorch.density.effects import draw_deviations
 from jvtorch.density.integral import Integrand
 from jvtorch.density.parameters import Population
 from jvtorch.density.quadrature import Rule, stretched_rule
+from jvtorch.disclosure import round_quantiles
 from jvtorch.result import Result
 
 REPLICATES, USUAL_VISITS = 200, 10  # a longer series counts as several subjects
 OVERLAID, OVERLAY_BINS = 30, 40
-# A check fails only if it is extreme both by rank and by distance, so that a true model seldom fails any.
-EXTREME_P, EXTREME_DISTANCE = 0.01, 3.3
 DRAWS_TOGETHER = 10
+STRAYS = 0.1  # a floor is still one with this many values below it for each that is on it
+IN_ORDER = ("serial correlation", "variance, last visit less first")
+WITHIN = ("skew within subjects", "heavy tails within subjects", "correlation of level and variance")
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,6 @@ class Checks:
     summary: pd.DataFrame
     subjects: pd.DataFrame | None
     marker: pd.DataFrame
-
-
-type Rows = dict[str, float]
 
 
 def posterior_checks(result: Result, cohort: Cohort, seed: int) -> Checks:
@@ -59,7 +60,7 @@ def posterior_checks(result: Result, cohort: Cohort, seed: int) -> Checks:
             pairs.append((observed | own, statistics.shape(marker) | replicated))
     p_values[cohort.counts == 0] = torch.nan
     subjects = pd.DataFrame({"visits": cohort.counts.numpy(), "p_value": p_values.numpy()}, cohort.ids)
-    return Checks(_table(pairs), subjects, overlay.table())
+    return Checks(check_table(pairs, statistics.notes, len(cohort.marker)), subjects, overlay.table())
 
 
 def prior_checks(blueprint: Blueprint, cohort: Cohort, seed: int) -> Checks:
@@ -76,30 +77,11 @@ def prior_checks(blueprint: Blueprint, cohort: Cohort, seed: int) -> Checks:
         for index in range(count):
             data, _ = simulator.draw(population.select(slice(index, index + 1)))
             pairs.append((observed, statistics.scale(overlay.add(data.marker)) | {name: float(data.outcome.nanmean())}))
-    return Checks(_table(pairs), None, overlay.table())
+    return Checks(check_table(pairs, statistics.notes, len(cohort.marker)), None, overlay.table())
 
 
 def _replicates(cohort: Cohort) -> int:
     return enough(REPLICATES, max(len(cohort.counts), len(cohort.marker) // USUAL_VISITS))
-
-
-def _table(pairs: list[tuple[Rows, Rows]]) -> pd.DataFrame:
-    """From the statistics of the data and of a replicate, at each draw."""
-    table = {}
-    for name in pairs[0][0]:
-        observed, replicated = np.array([(own[name], other[name]) for own, other in pairs], float).T
-        usable = np.isfinite(replicated - observed)
-        if usable.sum() < 10:
-            continue
-        observed, replicated = observed[usable], replicated[usable]
-        excess = replicated - observed
-        p_value = (excess > 0).mean() + (excess == 0).mean() / 2
-        low, middle, high = np.quantile(replicated, [0.025, 0.5, 0.975])
-        inner = np.quantile(excess, [0.16, 0.5, 0.84])
-        failed = min(p_value, 1 - p_value) < EXTREME_P and abs(inner[1]) > EXTREME_DISTANCE * (inner[2] - inner[0]) / 2
-        table[name] = [observed.mean(), middle, low, high, p_value, not failed]
-    names = ["observed", "replicated", "2.5%", "97.5%", "p_value", "passed"]
-    return pd.DataFrame(list(table.values()), pd.Index(list(table), name="check"), names)
 
 
 class _Statistics:
@@ -108,14 +90,25 @@ class _Statistics:
     def __init__(self, blueprint: Blueprint, cohort: Cohort, mean: Tensor) -> None:
         self.regression, self.trend = SubjectRegression(blueprint, cohort), cohort.fixed @ mean
         self.spare = self.regression.freedom >= 2
-        self.usable = self.spare[cohort.owner]
-        time = blueprint.encoding.time
-        order = torch.from_numpy(cohort.tables.time_order(time))
-        follows = (cohort.owner[1:] == cohort.owner[:-1]) & self.usable[1:] & (time is not None)
-        self.earlier, self.later = order[:-1][follows], order[1:][follows]
-        self.lateness = torch.zeros_like(self.trend)  # 1 at a subject's last visit and -1 at its first
+        self.occasions = Occasions.of(cohort.tables, blueprint.encoding.time)
+        later = self.occasions.later
+        self.later = later[self.spare.numpy()[self.occasions.owner[later]]]
+        self.lateness = np.zeros(len(self.occasions.owner))  # 1 at a subject's last time and -1 at its first
         self.lateness[self.later] += 1
-        self.lateness[self.earlier] -= 1
+        self.lateness[self.later - 1] -= 1
+        self.notes = self._notes(blueprint.encoding)
+
+    def _notes(self, encoding: Encoding) -> dict[str, str]:
+        """Why the design rules a check out, and which column stands in for `time`."""
+        notes, needed = {}, self.regression.design.shape[1] + 2
+        if not (self.regression.freedom > 0).any():
+            notes["median SD within subjects"] = f"needs subjects with {needed - 1} or more visits"
+        if self.spare.sum() <= 2:
+            notes |= dict.fromkeys(WITHIN + IN_ORDER, f"needs more subjects with {needed} or more visits")
+        if encoding.time is None:
+            return notes | dict.fromkeys(IN_ORDER, NO_ORDER)
+        order = stand_in(encoding) if len(self.later) else f"needs visits at different values of {encoding.time}"
+        return dict.fromkeys(IN_ORDER, order) | notes
 
     def shape(self, marker: Tensor) -> dict[str, float]:
         regression, centred = self.regression, marker - self.trend
@@ -125,7 +118,9 @@ class _Statistics:
         varies = self.spare & (squares > 1e-14 * centred.var())
         standard = (residual * squares.rsqrt()[regression.owner]).where(varies[regression.owner], 0)
         visits, standard_square = varies[regression.owner].sum(), standard.square()
+        counts = np.unique(marker.numpy(), return_counts=True)[1]
         tails = np.quantile(marker.numpy(), [0.002, 0.03, 0.25, 0.75, 0.97, 0.998])
+        by_time, square_by_time = (self.occasions.mean(each.numpy()) for each in (standard, standard_square))
         centred = (centred - centred.mean()) / centred.std()
         levels = regression.total(centred) / regression.counts
         with np.errstate(all="ignore"):
@@ -133,13 +128,15 @@ class _Statistics:
                 "skew overall": float((centred.square() * centred).mean()),
                 "skew within subjects": float((standard_square * standard).sum() / visits),
                 "heavy tails within subjects": float(standard_square.square().sum() / visits),
-                "floor: length of the lower tail": (tails[1] - tails[0]) / (tails[3] - tails[2]),
-                "ceiling: length of the upper tail": (tails[5] - tails[4]) / (tails[3] - tails[2]),
-                "serial correlation": float(
-                    (standard[self.earlier] * standard[self.later]).sum() / (len(self.later) and visits)
+                TAILS[0]: (tails[1] - tails[0]) / (tails[3] - tails[2]),
+                PILES[0]: _pile(counts),
+                TAILS[1]: (tails[5] - tails[4]) / (tails[3] - tails[2]),
+                PILES[1]: _pile(counts[::-1]),
+                "serial correlation": (
+                    by_time[self.later - 1] @ by_time[self.later] / (len(self.later) and int(visits))
                 ),
-                "variance, last visit less first": float(
-                    standard_square @ self.lateness / (len(self.later) and varies.sum())
+                "variance, last visit less first": (
+                    square_by_time @ self.lateness / (len(self.later) and int(varies.sum()))
                 ),
                 "correlation of level and variance": _correlation(levels[varies], squares[varies].log()),
             }
@@ -155,6 +152,12 @@ class _Statistics:
         }
 
 
+def _pile(counts: np.ndarray) -> float:
+    """The largest share of visits at one value with no more than strays before it, from each value's count in order."""
+    total = counts.cumsum()
+    return counts[total <= (1 + STRAYS) * counts].max() / total[-1]
+
+
 def _correlation(first: Tensor, second: Tensor) -> float:
     return float(torch.stack([first, second]).corrcoef()[0, 1]) if len(first) > 2 else np.nan
 
@@ -168,7 +171,7 @@ class _Overlay:
             cohort.marker.median(),
             blueprint.encoding.marker.names[0],
         )
-        self.edges = _bin_edges(cohort.marker, self.step)
+        self.edges = _bin_edges(cohort, self.step)
         self.densities = {"observed": _density(cohort.marker, self.edges)}
 
     def add(self, marker: Tensor) -> Tensor:
@@ -183,9 +186,12 @@ class _Overlay:
         return pd.DataFrame(self.densities, pd.Index((self.edges[1:] + self.edges[:-1]) / 2, name=self.name))
 
 
-def _bin_edges(marker: Tensor, step: float) -> np.ndarray:
+def _bin_edges(cohort: Cohort, step: float) -> np.ndarray:
     """Bins a little wider than the data's bulk, each a whole number of rounding steps."""
-    low, high = np.quantile(marker.numpy(), [0.005, 0.995], method="nearest")
+    marker = cohort.marker
+    low, high = round_quantiles(marker.numpy(), [0.005, 0.995], cohort.tables.owner)
+    if step > 0:  # onto the rounded values
+        low += (float(marker.median()) - low + step / 2) % step - step / 2
     span = high - low or float(marker.std())
     width = 1.4 * span / OVERLAY_BINS
     width = max(1, round(width / step)) * step if step > 0 else width

@@ -9,10 +9,13 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from jvtorch.analysis.accuracy import read_pairs, weighted_mean
+from jvtorch.analysis.occasions import stand_in
 from jvtorch.analysis.outcome_checks import DECILE, KAPLAN_MEIER
-from jvtorch.data.cohort import read_cohort
+from jvtorch.data.cohort import Cohort, read_cohort
+from jvtorch.disclosure import LEAST_CELL, holders
 from jvtorch.errors import require_known
-from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, name_axes, panels, plain
+from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, histogram, name_axes, panels, plain
+from jvtorch.report.withheld import Withheld
 lazy from jvtorch.fit import Fit
 lazy from jvtorch.model import JointModel
 
@@ -47,8 +50,15 @@ def _overlay(axis: Axes, densities: pd.DataFrame, marker: str, source: str) -> N
     replicates = axis.plot(densities.index, densities.drop(columns="observed"), color=BLUE, alpha=0.25, linewidth=0.7)
     (observed,) = axis.plot(densities.index, densities["observed"], color=INK, linewidth=1.5)
     axis.legend([observed, replicates[0]], ["observed", source], fontsize=7, frameon=False)
-    axis.set_ylim(0, 1.5 * densities["observed"].max())
+    axis.set_ylim(0, 1.5 * densities["observed"].fillna(0).max() or None)
     name_axes(axis, marker, "density", "The marker")
+
+
+def _without_rare_bins(densities: pd.DataFrame, cohort: Cohort) -> pd.DataFrame:
+    centres = densities.index.to_numpy()
+    bins = np.rint((cohort.marker.numpy() - centres[0]) / (centres[1] - centres[0]))
+    subjects = holders(pd.Series(bins), cohort.tables.owner).reindex(range(len(centres)), fill_value=0).to_numpy()
+    return densities.assign(observed=densities["observed"].where(subjects >= LEAST_CELL))
 
 
 def _against_replicates(axis: Axes, table: pd.DataFrame) -> None:
@@ -57,25 +67,33 @@ def _against_replicates(axis: Axes, table: pd.DataFrame) -> None:
     reach = (table["97.5%"].where(above, table["2.5%"]) - table["replicated"]).abs()
     place = ((table["observed"] - table["replicated"]) / reach).fillna(0).clip(-4, 4)
     axis.axvspan(-1, 1, color=BLUE, alpha=0.15, linewidth=0)
-    axis.scatter(place, range(len(table)), c=np.where(table["passed"], INK, ORANGE), s=22)
+    compared = table["p_value"].notna().to_numpy()
+    colours, rows = np.where(table["passed"].to_numpy(bool, na_value=True), INK, ORANGE), np.arange(len(table))
+    axis.scatter(place[compared], rows[compared], c=colours[compared], s=22)
+    for row in rows[~compared]:
+        axis.text(0, row, plain(table["note"].iloc[row], 80), color=colours[row], fontsize=7, ha="center", va="center")
     axis.set_yticks(range(len(table)), [plain(name, 48) for name in table.index], fontsize=7)
     axis.set_xticks([-4, 0, 4], ["far below", "95% of replicates", "far above"])
     axis.set(xlim=(-4.6, 4.6), ylim=(len(table) - 0.5, -0.5))
 
 
-def checks(fit: Fit, *, seed: int = 0, labels: Mapping[str, str] | None = None) -> Figure:
-    """The marker against replicates, each check, the subjects' p-values, the outcome by decile, and Kaplan-Meier."""
-    names, table = Names(fit.result.blueprint.encoding, labels), fit.check(seed=seed)
+def checks(fit: Fit, *, seed: int = 0, individuals: bool = True, labels: Mapping[str, str] | None = None) -> Figure:
+    """The marker against replicates, each check, the subjects' p-values, the outcome by decile, and Kaplan-Meier.
+
+    Without `individuals`, whatever rests on under five subjects is left out.
+    """
+    names, densities = Names(fit.result.blueprint.encoding, labels), fit.check("marker", seed=seed)
+    table = Withheld(fit, individuals).checks(fit.check(seed=seed))
     deciles, curve = (table[table.index.str.contains(words)] for words in (f"{DECILE}\\d+$", f"^{KAPLAN_MEIER}"))
     others = table.drop([*deciles.index, *curve.index])
     height = max(3.4, 1.1 + 0.14 * len(others))
     figure, axes = panels(3 + (len(deciles) > 0) + (len(curve) > 0), columns=2, size=(5.6, height), left=2.0)
-    _overlay(axes[0], fit.check("marker", seed=seed), names.marker, "replicates")
-    _against_replicates(axes[1], others)
-    name_axes(axes[1], title="The data against replicates (orange: failed)")
-    axes[2].hist(
-        fit.check("subjects", seed=seed)["p_value"].dropna(), 25, range=(0, 1), color=BLUE, histtype="stepfilled"
+    _overlay(
+        axes[0], densities if individuals else _without_rare_bins(densities, fit.cohort), names.marker, "replicates"
     )
+    _against_replicates(axes[1], others)
+    name_axes(axes[1], stand_in(names.encoding), title="The data against replicates (orange: failed)")
+    histogram(axes[2], fit.check("subjects", seed=seed)["p_value"].dropna().to_numpy(), 25, (0, 1), individuals)
     name_axes(axes[2], "chi-square discrepancy p-value", "subjects", "Each subject's fit")
     if len(deciles):
         _in_bands(axes[3], np.arange(1, len(deciles) + 1), deciles)

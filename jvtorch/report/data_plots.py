@@ -1,14 +1,19 @@
 """Figures of the data, before any fit."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from jvtorch.analysis.description import read_waves
+from jvtorch.analysis.occasions import NO_ORDER
 from jvtorch.data.cohort import Cohort, Encoding, read_cohort
+from jvtorch.disclosure import holders
+from jvtorch.errors import InputError
 from jvtorch.options import require_count
 from jvtorch.report.style import BLUE, Names, name_axes, panels, plain
 lazy from jvtorch.model import JointModel
@@ -34,13 +39,19 @@ def sample_by_outcome(names: Names, cohort: Cohort, per_group: int, seed: int) -
 
 
 def time_axis(encoding: Encoding, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
-    """The visits in time order, and their times: dates as dates, and visit numbers where there is no time."""
+    """The visits in time order, and their times, with dates as dates. With no order, all are at zero."""
     tables = cohort.tables
     order = tables.time_order(encoding.time)
     if encoding.time is None:
-        return order, np.arange(len(order)) - np.searchsorted(tables.owner, tables.owner) + 1
+        return order, np.zeros(len(order))
     time = tables.visits[encoding.time].to_numpy()[order]
     return order, pd.to_datetime(time, unit="D").to_numpy() if encoding.time in tables.date_columns else time
+
+
+def trajectory(axis: Axes, time: np.ndarray, values: np.ndarray, **style: Any) -> None:
+    """A line through the mean at each time, since visits at one time have no order. At a single time it is a dash."""
+    means = pd.Series(values).groupby(time).mean()
+    axis.plot(means.index.to_numpy(), means.to_numpy(), marker="_" * (len(means) == 1), markersize=14, **style)
 
 
 def spaghetti(
@@ -65,10 +76,15 @@ def draw_spaghetti(
     order, time = time_axis(encoding, cohort)
     figure, axes = panels(len(groups), size=(5.2, 3.6))
     for axis, (group, members) in zip(axes, groups.items(), strict=True):
-        for member in members:
+        for index, member in enumerate(members):
             own = cohort.tables.owner == member
-            axis.plot(time[own], cohort.marker.numpy()[order][own], marker="o", markersize=3, linewidth=1)
-        name_axes(axis, names.time, names.marker, f"{group}: {len(members)} subjects")
+            when, marker = time[own] if encoding.time else time[own] + index, cohort.marker.numpy()[order[own]]
+            axis.plot(when, marker, "o", color=f"C{index}", markersize=3)
+            trajectory(axis, when, marker, color=f"C{index}", linewidth=1)
+        if encoding.time is None:
+            axis.set_xticks([])
+        across = names.time if encoding.time else f"a column per subject; {names.time}"
+        name_axes(axis, across, names.marker, f"{group}: {len(members)} subjects")
     for axis in axes[1:]:
         axis.sharex(axes[0])
         axis.sharey(axes[0])
@@ -86,13 +102,17 @@ def missingness(
 ) -> Figure:
     """The commonest patterns of waves with a usable visit, and how many subjects have each."""
     encoding, cohort = read_cohort(model.specification, visits, subjects)
+    if wave is None and encoding.time is None:
+        raise InputError(f"There are no waves, as {NO_ORDER}, or name a column of waves as `wave`.")
     return draw_missingness(encoding, cohort, read_waves(encoding, cohort, visits, subjects, wave, ())[0], 1, labels)
 
 
 def draw_missingness(
     encoding: Encoding, cohort: Cohort, wave: pd.Series, least: int, labels: Mapping[str, str] | None
 ) -> Figure:
-    """`missingness`, for the patterns that `least` or more subjects share."""
+    """`missingness`, for the waves and patterns that `least` or more subjects share."""
+    sizes = holders(wave, cohort.tables.owner)
+    wave = wave.cat.remove_categories(sizes.index[sizes < least].tolist())
     seen = np.zeros((len(cohort.counts), len(wave.cat.categories)), bool)
     seen[cohort.tables.owner[wave.notna()], wave.dropna().cat.codes] = True
     counts = pd.DataFrame(seen).value_counts()
@@ -106,10 +126,9 @@ def draw_missingness(
     )
     axis.set_yticks(np.arange(len(counts)) + 0.5, [f"{count:,} ({count / len(seen):.0%})" for count in counts])
     axis.invert_yaxis()
-    others = len(seen) - counts.sum()
-    title = f"Blue: {Names(encoding, labels).marker} measured" + f"; {others:,} subjects have rarer patterns" * bool(
-        others
-    )
+    title = f"Blue: {Names(encoding, labels).marker} measured" + f"; {wave.name}" * bool(wave.name)
+    if others := len(seen) - counts.sum():
+        title += f"; {f'{others:,}' if others >= least else 'a few'} subjects have rarer patterns"
     name_axes(axis, y="subjects")
     axis.set_title(plain(title, 90), fontsize=9, loc="left")
     return figure

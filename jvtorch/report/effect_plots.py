@@ -12,9 +12,10 @@ from jvtorch.analysis.contrasts import Contrasts
 from jvtorch.data.columns import label
 from jvtorch.data.specification import is_latent
 from jvtorch.data.tables import match_subjects
+from jvtorch.disclosure import round_quantiles
 from jvtorch.errors import InputError
-from jvtorch.report.data_plots import sample_by_outcome, time_axis
-from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, name_axes, panels, plain
+from jvtorch.report.data_plots import sample_by_outcome, time_axis, trajectory
+from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, histogram, name_axes, panels, plain
 lazy from jvtorch.fit import Fit
 
 RUG_TICKS = 200
@@ -23,7 +24,10 @@ CURVE_TIMES = 25
 
 
 def subject_effects(fit: Fit, *, tails: bool = True, labels: Mapping[str, str] | None = None) -> Figure:
-    """Histograms of the subjects' posterior mean effects, with any knots. Without `tails`, the extremes are cut off."""
+    """Histograms of the subjects' posterior mean effects, with any knots.
+
+    Without `tails`, the extremes and any bar of under five subjects are left out.
+    """
     blueprint, table = fit.result.blueprint, fit.subject_effects()
     names, shown = (
         Names(blueprint.encoding, labels),
@@ -33,14 +37,9 @@ def subject_effects(fit: Fit, *, tails: bool = True, labels: Mapping[str, str] |
         raise InputError("With random='0' and random_variance=False, subjects have no effects of their own.")
     figure, axes = panels(len(shown))
     for axis, name in zip(axes, shown, strict=True):
-        trimmed = 0 if tails else min(0.25, max(0.005, 5 / len(table)))
-        axis.hist(
-            table[name],
-            40,
-            range=tuple(table[name].quantile([trimmed, 1 - trimmed])),
-            color=BLUE,
-            histtype="stepfilled",
-        )
+        values = table[name].to_numpy()
+        low, high = (values.min(), values.max()) if tails else round_quantiles(values, [0.005, 0.995])
+        histogram(axis, values, 40, (low, high), tails)
         knots = [
             knot
             for text, each in blueprint.knots.items()
@@ -73,8 +72,11 @@ def fitted(
     figure, axes = panels(_panel_count(members), columns=4, size=(2.9, 2.5))
     for axis, member in zip(axes, members, strict=True):
         own = cohort.tables.owner == member
-        axis.plot(time[own], table["population_fit"][own], color=GREY, linestyle="--", label="population")
-        axis.plot(time[own], table["subject_fit"][own], color=BLUE, label="subject")
+        population, subject = (table[name].to_numpy()[own] for name in ("population_fit", "subject_fit"))
+        trajectory(axis, time[own], population, color=GREY, linestyle="--", label="population")
+        trajectory(axis, time[own], subject, color=BLUE, label="subject")
+        if encoding.time is None:
+            axis.set_xticks([])
         axis.plot(time[own], table["observed"][own], "o", color=INK, markersize=3.5, label="observed")
         outcome = f", {names.group(float(cohort.outcome[member]))}" * bool(names.outcome)
         name_axes(axis, names.time, names.marker, f"{encoding.model.subject} {label(cohort.ids[member])}{outcome}")

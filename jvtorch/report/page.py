@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Mapping
 from html import escape
 
@@ -13,13 +14,16 @@ from jvtorch import printing
 from jvtorch.analysis.comparators import PER_SD
 from jvtorch.analysis.contrasts import Contrasts
 from jvtorch.analysis.covariance import lacking_columns
-from jvtorch.analysis.description import describe, waves
+from jvtorch.analysis.description import describe, waves, without_wave
+from jvtorch.analysis.occasions import stand_in
+from jvtorch.disclosure import LEAST_CELL
+from jvtorch.errors import DataWarning
 from jvtorch.report import plots
 from jvtorch.report.data_plots import draw_missingness, draw_spaghetti
 from jvtorch.report.style import Names
+from jvtorch.report.withheld import Withheld
 lazy from jvtorch.fit import Fit
 
-LEAST_CELL = 5  # subjects: a smaller group's summary comes too close to one subject's values
 MOST_TRACES = 48
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1140px; margin: 2em auto; padding: 0 1em }
@@ -62,34 +66,15 @@ def _image(figure: Figure, description: str) -> str:
 
 def render(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> str:
     """The page."""
-    result, encoding = fit.result, fit.result.blueprint.encoding
-    model = encoding.model
-    names = Names(encoding, labels)
+    names = Names(fit.result.blueprint.encoding, labels)
     title = escape(f"The variability of {names.marker}" + f", and {names.outcome}" * bool(names.outcome))
-    parts = [
-        f"<h1>{title}</h1>",
-        _text(printing.verdict(result), "good" if fit.converged else "bad"),
-        *(_text(note, "note") for note in printing.cautions(result)),
-        _text(_failed_checks(fit), "note"),
-        *(_effects(fit, individuals, labels) if model.outcome else []),
-        _heading("Model"),
-        f"<pre>{escape(printing.describe_model(model, encoding.random.names, result.maximum is None))}</pre>",
-        *_data(fit, individuals, labels),
-        _heading("Estimates"),
-        _text(f"In the data's units, by {printing.method_line(result)}."),
-        _table(printing.format_summary(result.summary)),
-        *_covariance(fit),
-    ]
-    if result.run.method == "hmc":
-        worst = result.summary["r_hat"].nlargest(MOST_TRACES).index
-        parts += [
-            _heading("Traces"),
-            _image(plots.traces(fit, [name for name in result.names if name in worst]), "Traces"),
-        ]
-    if fit.has_data:
-        parts += _subjects(fit, individuals, labels) + _checks(fit, labels)
+    parts = [f"<h1>{title}</h1>"]
+    if individuals or fit.result.data.subjects - fit.result.data.without_visits >= LEAST_CELL:
+        parts += _sections(fit, Withheld(fit, individuals), labels)
     else:
-        parts += [_heading("Checks"), _text("The checks need the data. Open the fit with jv.load(path, visits).")]
+        parts.append(
+            _text(f"Under {LEAST_CELL} subjects have visits, so only individuals=True shows the results.", "note")
+        )
     parts.append(_text(f"Written by jvtorch {jvtorch.__version__}."))
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}"><title>{title}</title>'
@@ -97,22 +82,67 @@ def render(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> str
     return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"
 
 
-def _failed_checks(fit: Fit) -> str:
-    failed = fit.check().query("not passed").index if fit.has_data else []
-    return (
-        f"The model does not reproduce the data in: {'; '.join(failed)}. See the checks below." if len(failed) else ""
-    )
+def _sections(fit: Fit, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
+    result, encoding = fit.result, fit.result.blueprint.encoding
+    summary = withheld.rows(result.summary)
+    parts = [
+        _text(withheld.text(printing.verdict(result)), "good" if fit.converged else "bad"),
+        *(_text(withheld.text(note), "note") for note in printing.cautions(result)),
+        _text(_failed_checks(fit, withheld), "note"),
+        _text(_privacy(fit, withheld), "note" if withheld.parameters else ""),
+        *(_effects(fit, withheld, labels) if encoding.model.outcome else []),
+        _heading("Model"),
+        f"<pre>{escape(printing.describe_model(encoding.model, encoding.random.names, result.maximum is None))}</pre>",
+        *_data(fit, withheld, labels),
+        _heading("Estimates"),
+        _text(f"In the data's units, by {printing.method_line(result)}."),
+        _table(printing.format_summary(summary)),
+        *_covariance(fit, withheld),
+    ]
+    if result.run.method == "hmc":
+        worst = summary["r_hat"].nlargest(MOST_TRACES).index
+        parts += [
+            _heading("Traces"),
+            _image(plots.traces(fit, [name for name in result.names if name in worst]), "Traces"),
+        ]
+    if fit.has_data:
+        return parts + _subjects(fit, withheld.individuals, labels) + _checks(fit, withheld, labels)
+    return [*parts, _heading("Checks"), _text("The checks need the data. Open the fit with jv.load(path, visits).")]
 
 
-def _covariance(fit: Fit) -> list[str]:
-    if lacking_columns(fit.result.blueprint.encoding):
+def _privacy(fit: Fit, withheld: Withheld) -> str:
+    if withheld.individuals:
+        return "This page shows values of single subjects."
+    if not fit.has_data:
+        return "Without the data, the parameters of a level that few subjects have cannot be found and withheld."
+    parameters = f", including {len(withheld.parameters)} of the model's parameters" * bool(withheld.parameters)
+    return f"Whatever rests on under {LEAST_CELL} subjects is left out{parameters}. individuals=True shows it."
+
+
+def _failed_checks(fit: Fit, withheld: Withheld) -> str:
+    failed = fit.check().query("not passed") if fit.has_data else []
+    if not len(failed):
+        return ""
+    names = list(withheld.checks(pd.DataFrame(failed)).index)
+    names += ["a withheld check"] * (len(names) < len(failed))
+    return f"The model does not reproduce the data in: {'; '.join(names)}. See the checks below."
+
+
+def _covariance(fit: Fit, withheld: Withheld) -> list[str]:
+    encoding = fit.result.blueprint.encoding
+    if lacking_columns(encoding) or (encoding.time and not encoding.typical_times):
+        return []
+    if "log_variance[Intercept]" in withheld.parameters:  # it is the variance at a rare reference level
         return []
     tables = [fit.within_covariance(), fit.within_covariance(correlation=True), fit.icc()]
     name = tables[0].index.name
     shown = [f"{name} {_number(time) if isinstance(time, float) else time}" for time in tables[0].index]
     return [
         _heading("Covariance within a subject"),
-        _text("The covariance of one subject's markers, with other predictors at their mean or reference level."),
+        _text(
+            "The covariance of one subject's markers, with other predictors at their mean or reference level."
+            + " The visits have no order, so these are any two." * (encoding.time is None)
+        ),
         _table(tables[0].set_axis(shown).set_axis(shown, axis=1)),
         _text("Their correlation."),
         _table(tables[1].set_axis(shown).set_axis(shown, axis=1)),
@@ -121,11 +151,15 @@ def _covariance(fit: Fit) -> list[str]:
     ]
 
 
-def _effects(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
-    contrasts = Contrasts(fit.result)
+def _effects(fit: Fit, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
+    contrasts, individuals = Contrasts(fit.result), withheld.individuals
     if not contrasts.predictors:
         return []
-    table = fit.effects().drop(columns="scale").rename(columns={contrasts.measure: contrasts.family.effect_scale})
+    table = (
+        withheld.rows(fit.effects())
+        .drop(columns="scale")
+        .rename(columns={contrasts.measure: contrasts.family.effect_scale})
+    )
     table[["value", "against"]] = table[["value", "against"]].map(
         lambda each: each if isinstance(each, str) else _number(each)
     )
@@ -137,19 +171,26 @@ def _effects(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> l
         ),
         _table(table),
     ]
-    if any(map(contrasts.is_continuous, contrasts.predictors)):
+    if curves := [
+        name for name in contrasts.predictors if contrasts.is_continuous(name) and name not in withheld.predictors
+    ]:
         rug = "subjects' own estimates" if individuals and fit.has_data else "percentiles of the fitted population"
         parts += [
-            _image(plots.effects(fit, individuals=individuals, labels=labels), "Effect curves"),
+            _image(plots.effects(fit, curves, individuals=individuals, labels=labels), "Effect curves"),
             _text(f"The rugs mark {rug}."),
         ]
     if fit.has_data:
-        parts += [_heading("Beside simpler methods"), *_comparators(fit.comparators())]
+        with warnings.catch_warnings(record=True, action="always", category=DataWarning) as problems:
+            table = fit.comparators()
+        parts += [_heading("Beside simpler methods"), *_comparators(withheld.rows(table, 1), individuals)]
+        parts += [_text(str(each.message), "note") for each in problems if each.category is DataWarning]
     return parts
 
 
-def _comparators(table: pd.DataFrame) -> list[str]:
-    known = table.dropna()
+def _comparators(table: pd.DataFrame, individuals: bool) -> list[str]:
+    known = table[individuals | (table["subjects"] >= LEAST_CELL)].dropna()
+    if known.empty:
+        return []
     cells = pd.Series(
         [f"{_number(a)} ({_number(b)}, {_number(c)})" for a, b, c in known[["estimate", "2.5%", "97.5%"]].to_numpy()],
         known.index,
@@ -176,15 +217,24 @@ def _comparators(table: pd.DataFrame) -> list[str]:
     return parts
 
 
-def _data(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
-    parts = [_heading("Data"), _table(pd.Series(printing.data_rows(fit.result)).to_frame(), "words", header=False)]
+def _data(fit: Fit, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
+    encoding, individuals, rows = fit.result.blueprint.encoding, withheld.individuals, printing.data_rows(fit.result)
+    if not individuals:
+        rows.pop("knots of the baseline", None)  # each is close to one subject's time
+    if withheld.has_rare_class:
+        rows["outcome"] = f"of {withheld.with_outcome:,} subjects; a class has under {LEAST_CELL}"
+    parts = [_heading("Data"), _table(pd.Series(rows).to_frame(), "words", header=False)]
+    if ordered := stand_in(encoding):
+        parts.append(_text(f"The model has no `time`, so this page shows {ordered}."))
     if not fit.has_data:
         return parts
-    encoding, cohort, least = fit.result.blueprint.encoding, fit.cohort, 1 if individuals else LEAST_CELL
-    wave = waves(cohort.tables, encoding.time)
-    table = describe(encoding, cohort, wave, pd.DataFrame(), None)
-    parts.append(_table(table.loc[:, table.loc[("subjects", "n")] >= least]))
-    parts.append(_image(draw_missingness(encoding, cohort, wave, least, labels), "Patterns of missing visits"))
+    cohort = fit.cohort
+    wave = waves(cohort.tables, encoding)
+    table = describe(encoding, cohort, wave, pd.DataFrame(), None, shared=not individuals)
+    parts += [_table(table), _text(without_wave(encoding, wave), "note")]
+    if table.columns.isin(wave.cat.categories).any():
+        figure = draw_missingness(encoding, cohort, wave, 1 if individuals else LEAST_CELL, labels)
+        parts.append(_image(figure, "Patterns of missing visits"))
     if individuals:
         parts.append(_image(draw_spaghetti(encoding, cohort, 10, 0, labels), "Some subjects' markers"))
     return parts
@@ -197,22 +247,21 @@ def _subjects(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> 
         _heading("The subjects' own effects"),
         _text(
             "Posterior means, which vary less than the true effects do."
-            + " The extremes are left out." * (not individuals)
+            + f" The extremes, and bars of under {LEAST_CELL} subjects, are left out." * (not individuals)
         ),
         _image(plots.subject_effects(fit, tails=individuals, labels=labels), "Histograms of the subjects' effects"),
     ]
     return parts + ([_image(plots.fitted(fit, labels=labels), "Observed and fitted markers")] if individuals else [])
 
 
-def _checks(fit: Fit, labels: Mapping[str, str] | None) -> list[str]:
-    table = fit.check()
+def _checks(fit: Fit, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
+    table = withheld.checks(fit.check())
+    verdicts = table["passed"].map({True: "passed", False: "FAILED"}).fillna("not checked")
     return [
         _heading("Checks"),
         _text(
             "The data beside replicates from the fitted model. The p-value is the share of replicates above the data."
         ),
-        _image(plots.checks(fit, labels=labels), "Predictive checks"),
-        _table(
-            table.assign(passed=table["passed"].map({True: "passed", False: "FAILED"})).rename(columns={"passed": ""})
-        ),
+        _image(plots.checks(fit, individuals=withheld.individuals, labels=labels), "Predictive checks"),
+        _table(table.assign(passed=verdicts).rename(columns={"passed": "", "note": " "})),
     ]

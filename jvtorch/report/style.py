@@ -5,14 +5,17 @@ import math
 import textwrap
 from collections.abc import Mapping
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from jvtorch.data.cohort import Encoding
 from jvtorch.density.families import FAMILIES
+from jvtorch.disclosure import LEAST_CELL
 
 BLUE, ORANGE, GREY, INK = "#2166ac", "#c8551b", "#9aa3ab", "#222222"
+SUBJECTS_PER_BAR = 15  # on average, in a histogram that is to be shared
 PANEL_INCHES = (3.7, 2.9)
 MARGIN_INCHES = {"left": 0.8, "right": 0.15, "bottom": 0.7, "top": 0.35}
 
@@ -59,13 +62,20 @@ def name_axes(axis: Axes, x: str = "", y: str = "", title: str = "") -> None:
     axis.set_title(plain(title), fontsize=9, loc="left")
 
 
+def histogram(axis: Axes, values: np.ndarray, bars: int, ends: tuple[float, float], individuals: bool) -> None:
+    """Of a value per subject. Without `individuals` the bars are wider, and those of a few subjects are left out."""
+    bars = bars if individuals else min(bars, max(1, len(values) // SUBJECTS_PER_BAR))
+    counts, edges = np.histogram(values, bars, ends)
+    axis.stairs(counts if individuals else counts * (counts >= LEAST_CELL), edges, fill=True, color=BLUE)
+
+
 class Names:
     """Axis labels. `labels` gives columns, or any of the model's names, as the user wants them shown."""
 
     def __init__(self, encoding: Encoding, labels: Mapping[str, str] | None) -> None:
         self.encoding, self.labels = encoding, dict(labels or {})
         self.marker = self.of(encoding.model.marker_response.text)
-        self.time = self.of(encoding.time) if encoding.time else "visit"
+        self.time = self.of(encoding.time) if encoding.time else "the visits have no order: give `time`"
         response = encoding.model.outcome_response
         self.outcome = self.of(response.text) if response else ""
         self.family, levels = FAMILIES[encoding.model.family], encoding.outcome_levels
