@@ -15,7 +15,10 @@ def count_subjects(owner: np.ndarray) -> int:
 
 def holders(column: pd.Series, owner: np.ndarray) -> pd.Series:
     """How many subjects have each of a column's values."""
-    return pd.Series(owner).groupby(column.reset_index(drop=True), observed=False).nunique()
+    levels = pd.Categorical(column)
+    size, known = len(levels.categories), levels.codes >= 0
+    pairs = np.sort(owner[known] * size + levels.codes[known], kind="stable")  # nearly sorted already
+    return pd.Series(np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] % size, minlength=size), levels.categories)
 
 
 def rests_on_few(values: np.ndarray, owner: np.ndarray) -> bool:

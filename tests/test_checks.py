@@ -92,6 +92,8 @@ def test_a_check_that_is_not_finite_keeps_its_row(visits):
     ]
     table = check_table(pairs, {}, 100)
     assert table["passed"].tolist() == [False, False, True]
+    tail = "floor: length of the lower tail"  # under coarse rounding, some replicates lack it too
+    assert check_table([({tail: np.nan}, {tail: draw or np.nan}) for draw in range(20)], {}, 100)["passed"].isna().all()
     assert table.loc["some", "note"] == "1 of 20 replicates are not finite"
 
 

@@ -25,7 +25,7 @@ def check_table(pairs: list[tuple[Rows, Rows]], notes: Mapping[str, str], visits
         observed, replicated = np.array([(own[name], other[name]) for own, other in pairs], float).T
         usable = np.isfinite(observed) & np.isfinite(replicated)
         if usable.sum() < max(LEAST_REPLICATES, len(usable) / 2):
-            rows[name] = _not_finite(observed, replicated, notes.get(name))
+            rows[name] = _not_finite(name, observed, replicated, notes.get(name))
             continue
         observed, replicated = observed[usable], replicated[usable]
         p_value = (replicated > observed).mean() + (replicated == observed).mean() / 2
@@ -46,12 +46,15 @@ def _is_far(name: str, observed: np.ndarray, replicated: np.ndarray, visits: int
     return abs(middle) > EXTREME_DISTANCE * (high - low) / 2
 
 
-def _not_finite(observed: np.ndarray, replicated: np.ndarray, reason: str | None) -> list[object]:
+def _not_finite(name: str, observed: np.ndarray, replicated: np.ndarray, reason: str | None) -> list[object]:
     """The row of a statistic that the data or the replicates mostly lack. If just one of them does, they differ."""
     own, other = (each[np.isfinite(each)] for each in (observed, replicated))
     has_own, has_other = 2 * len(own) >= len(observed), 2 * len(other) >= len(observed)
     numbers = [own.mean() if has_own else np.nan]
     numbers += [*(np.quantile(other, [0.5, 0.025, 0.975]) if has_other else [np.nan] * 3), np.nan]
+    if name in TAILS and min(len(own), len(other)) < len(observed) > abs(len(own) - len(other)):
+        # Coarse rounding can close the quartiles by chance, in the data and in replicates alike.
+        return [*numbers, None, "half of the values are the same"]
     if has_own != has_other:
         return [*numbers, False, "not finite in most replicates" if has_own else "not finite in the data alone"]
     return [*numbers, None, "too few draws" if has_own else reason or "not finite in the data or the replicates"]

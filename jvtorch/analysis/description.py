@@ -136,7 +136,7 @@ def _summaries(frame: pd.DataFrame, owner: np.ndarray | None) -> dict[tuple[str,
         if columns.is_text(column):
             shares = 100 * column.value_counts(sort=False) / (column.count() or np.nan)
             if owner is not None:
-                shares = shares.mask(_rare_levels(holders(column, owner)))
+                shares = shares.mask(_rare_levels(holders(column, owner)).to_numpy())
             rows |= {(str(name), f"% {level}"): share for level, share in shares.iloc[int(len(shares) == 2) :].items()}
         else:
             is_shown = owner is None or not rests_on_few(column.to_numpy(), owner)

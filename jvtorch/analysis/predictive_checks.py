@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.analysis.check_table import PILES, TAILS, check_table
+from jvtorch.analysis.check_table import PILES, TAILS, Rows, check_table
 from jvtorch.analysis.chunks import EFFECT_NODES, PLACEMENT_STEPS, enough, map_integrands
 from jvtorch.analysis.least_squares import SubjectRegression
 from jvtorch.analysis.occasions import NO_ORDER, Occasions, stand_in
@@ -68,7 +68,11 @@ def prior_checks(blueprint: Blueprint, cohort: Cohort, seed: int) -> Checks:
     statistics, overlay = _Statistics(blueprint, cohort, blueprint.maps.mean_origin), _Overlay(blueprint, cohort)
     count = _replicates(cohort)
     name = "share with the event" if len(blueprint.encoding.outcome_levels) == 2 else "mean outcome"
-    observed, pairs = statistics.scale(cohort.marker) | {name: float(cohort.outcome.nanmean())}, []
+
+    def summarise(marker: Tensor, outcome: Tensor) -> Rows:
+        return statistics.scale(marker) | ({name: float(outcome.nanmean())} if blueprint.encoding.outcome else {})
+
+    observed, pairs = summarise(cohort.marker, cohort.outcome), []
     with seeded(seed) as random:
         simulator, population = (
             Simulator(blueprint, cohort, random, exact=False),
@@ -76,7 +80,7 @@ def prior_checks(blueprint: Blueprint, cohort: Cohort, seed: int) -> Checks:
         )
         for index in range(count):
             data, _ = simulator.draw(population.select(slice(index, index + 1)))
-            pairs.append((observed, statistics.scale(overlay.add(data.marker)) | {name: float(data.outcome.nanmean())}))
+            pairs.append((observed, summarise(overlay.add(data.marker), data.outcome)))
     return Checks(check_table(pairs, statistics.notes, len(cohort.marker)), None, overlay.table())
 
 

@@ -9,6 +9,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from jvtorch.analysis.accuracy import read_pairs, weighted_mean
+from jvtorch.analysis.check_table import LEAST_PILE, PILES
 from jvtorch.analysis.occasions import stand_in
 from jvtorch.analysis.outcome_checks import DECILE, KAPLAN_MEIER
 from jvtorch.data.cohort import Cohort, read_cohort
@@ -65,6 +66,7 @@ def _against_replicates(axis: Axes, table: pd.DataFrame) -> None:
     """Each observed statistic on the scale of its replicates, whose central 95% runs from -1 to 1."""
     above = table["observed"] > table["replicated"]
     reach = (table["97.5%"].where(above, table["2.5%"]) - table["replicated"]).abs()
+    reach = reach.mask(table.index.isin(PILES), reach.clip(lower=LEAST_PILE))  # replicates often have no ties at all
     place = ((table["observed"] - table["replicated"]) / reach).fillna(0).clip(-4, 4)
     axis.axvspan(-1, 1, color=BLUE, alpha=0.15, linewidth=0)
     compared = table["p_value"].notna().to_numpy()

@@ -75,7 +75,7 @@ class Names:
     def __init__(self, encoding: Encoding, labels: Mapping[str, str] | None) -> None:
         self.encoding, self.labels = encoding, dict(labels or {})
         self.marker = self.of(encoding.model.marker_response.text)
-        self.time = self.of(encoding.time) if encoding.time else "the visits have no order: give `time`"
+        self.time = self.of(encoding.time) if encoding.time else "no order without `time`"
         response = encoding.model.outcome_response
         self.outcome = self.of(response.text) if response else ""
         self.family, levels = FAMILIES[encoding.model.family], encoding.outcome_levels
