@@ -31,6 +31,7 @@ from jvtorch.fitting import fit_frames
 from jvtorch.inference.devices import isolated
 from jvtorch.options import Options
 from jvtorch.pilot import prepare
+from jvtorch.spreadsheets import keyed, quoted
 
 
 class JointModel:
@@ -204,7 +205,7 @@ class JointModel:
         """
         encoding, cohort = read_cohort(self.specification, visits, subjects)
         by_visit = description.read_waves(encoding, cohort, visits, subjects, wave, columns)
-        return description.describe(encoding, cohort, *by_visit, min_visits)
+        return quoted(description.describe(encoding, cohort, *by_visit, min_visits))
 
     @isolated()
     def two_stage(self, visits: pd.DataFrame, subjects: pd.DataFrame | None = None) -> pd.DataFrame:
@@ -245,7 +246,7 @@ class JointModel:
         every scale. Priors and knots in the marker's units cannot carry over, so all these fits use the defaults.
         `options` are those of `fit`.
         """
-        return power_sensitivity(self.specification, visits, subjects, powers, Options.for_refits(options))
+        return quoted(power_sensitivity(self.specification, visits, subjects, powers, Options.for_refits(options)))
 
     @isolated()
     def cross_validate(
@@ -267,7 +268,7 @@ class JointModel:
         """
         settings, data = Options.for_refits(options), read_cohort(self.specification, visits, subjects)
         held_out = validation.held_out_risks(*data, folds, settings, landmark, horizon)
-        return held_out if predictions else accuracy(held_out)
+        return keyed(held_out) if predictions else accuracy(held_out)
 
     @isolated()
     def check_priors(
@@ -276,7 +277,7 @@ class JointModel:
         """The data's scale and event rate beside those of cohorts drawn from the prior. See `Fit.check`."""
         require_known("table", [table], ("summary", "marker"))
         encoding, cohort = read_cohort(self.specification, visits, subjects)
-        return getattr(prior_checks(prepare(encoding, cohort)[0], cohort, seed), table)
+        return keyed(getattr(prior_checks(prepare(encoding, cohort)[0], cohort, seed), table))
 
     @isolated()
     def simulate(
@@ -293,7 +294,7 @@ class JointModel:
         correlations left out are zero. A survival outcome is simulated from a Weibull baseline, and censored at the
         time in `visits` or, without that column, at each subject's last visit.
         """
-        return simulate_values(self.specification, visits, subjects, values, seed)
+        return keyed(simulate_values(self.specification, visits, subjects, values, seed))
 
     @isolated()
     def pyro_model(

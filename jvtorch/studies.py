@@ -212,7 +212,8 @@ def _simulate_and_fit(plan: _Plan, size: int, number: int) -> dict[str, Any]:
         fit = model.fit(visits, seed=int(random.integers(2**32)), progress=False, **plan.options)
         tables = {"joint": fit.summary().rename(columns={"mean": "estimate"})}
         if plan.two_stage:
-            simpler = model.two_stage(visits)
+            with warnings.catch_warnings(action="ignore"):
+                simpler = model.two_stage(visits)
             tables |= {
                 method: simpler.loc[method]
                 for method in ("least squares", "empirical Bayes")

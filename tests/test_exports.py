@@ -89,6 +89,19 @@ def test_no_table_of_a_fit_writes_a_formula(awkward):
     assert set(fit.predict(visits).index) == set(visits["@id"])
 
 
+@pytest.mark.filterwarnings("ignore::jvtorch.errors.DataWarning")
+def test_no_table_of_a_model_writes_a_formula(awkward):
+    model, visits = awkward
+    options = {"method": "ml", "draws": 100, "seed": 1, "progress": False}
+    tables = [model.describe(visits), model.two_stage(visits), model.population_mean(visits)]
+    tables += [model.check_priors(visits, table=table) for table in ("summary", "marker")]
+    tables += [held_out := model.cross_validate(visits, folds=2, predictions=True, **options), jv.accuracy(held_out)]
+    tables += [model.simulate(visits, model.fit(visits, **options).summary()["mean"].to_dict(), seed=0)]
+    assert list(map(formulas, tables)) == [set()] * len(tables)
+    with pytest.raises(jv.InputError, match=r"`folds` .* to 1,000"):
+        jv.examples.PAPER_MODEL.cross_validate(jv.examples.paper_simulation(1100), folds=1100)
+
+
 def test_keys_stay_exact_until_they_are_written(tmp_path):
     plain = pd.DataFrame({"x": [-1.5, 2], "level": pd.Categorical(["-1", "=1+1"])}, pd.Index(["-a", "b"], name="id"))
     table = keyed(plain).reset_index().round(1)

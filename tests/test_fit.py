@@ -34,7 +34,7 @@ def test_a_default_fit_converges_on_the_truth(paper_fit):
 
 
 def test_arviz_gets_the_same_draws(paper_fit):
-    data = paper_fit.to_arviz()
+    data = paper_fit.to_arviz(log_likelihood=False)
     np.testing.assert_array_equal(np.ravel(data.posterior["outcome[b0]"]), paper_fit.draws["outcome[b0]"])
     assert not data.sample_stats["diverging"].any()
 

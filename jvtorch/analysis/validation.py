@@ -16,6 +16,8 @@ from jvtorch.fitting import fit_frozen
 from jvtorch.options import Options, require_count
 from jvtorch.pilot import prepare
 
+MOST_FOLDS = 1000
+
 
 def held_out_risks(
     encoding: Encoding, cohort: Cohort, folds: int, options: Options, landmark: float | None, horizon: float | None
@@ -24,7 +26,7 @@ def held_out_risks(
     if encoding.covariates is None:
         raise InputError("Cross-validation needs a model with an outcome.")
     outcome = cohort.outcome.numpy()
-    require_count("folds", folds, 2, max(2, int(np.isfinite(outcome).sum())))
+    require_count("folds", folds, 2, min(MOST_FOLDS, max(2, int(np.isfinite(outcome).sum()))))
     random = np.random.default_rng(options.seed)
     fold = np.empty(len(outcome), int)
     fold[np.lexsort([random.random(len(outcome)), outcome])] = np.arange(len(outcome)) % folds

@@ -16,6 +16,7 @@ from jvtorch.data.outcomes import OutcomeCoding
 from jvtorch.data.specification import Specification, source_column
 from jvtorch.data.syntax import variables
 from jvtorch.data.tables import Tables, tidy_tables
+from jvtorch.disclosure import LEAST_CELL, round_quantiles, typical_times
 from jvtorch.errors import InputError
 
 MAX_RANDOM_TERMS = 12
@@ -94,10 +95,11 @@ class Encoding:
         numbers = tables.visits[model.marker_predictors].select_dtypes(float)
         encoding = cls(model, marker, fixed, random, variance, varying, numbers.mean().to_dict())
         encoding = replace(encoding, time=model.time or encoding._stand_in_for_time(tables))
-        if encoding.time and len(times := tables.visits[encoding.time].dropna()):
-            few = times.nunique() <= MOST_TIMES
-            shown = times.unique() if few else times.quantile([0.1, 0.3, 0.5, 0.7, 0.9])
-            encoding = replace(encoding, typical_times=np.unique(shown).tolist())
+        if encoding.time:
+            times = typical_times(
+                tables.visits[encoding.time], tables.owner, MOST_TIMES, model.residual == "unstructured"
+            )
+            encoding = replace(encoding, typical_times=times)
         if random.terms:
             moving = [*tables.varying(), *filter(None, [model.time])]
             encoding = replace(encoding, average_visit=AverageVisit.learn([fixed, random], tables.visits, moving))
@@ -219,8 +221,10 @@ def read_cohort(model: Specification, visits: pd.DataFrame, subjects: pd.DataFra
 
 
 def _summarise(column: pd.Series) -> dict[str, float]:
-    low, high = column.quantile([0.025, 0.975])
-    summary = {"mean": column.mean(), "sd": column.std(), "low": low, "high": high, "two_valued": column.nunique() == 2}
+    low, high = round_quantiles(column.to_numpy(), [0.025, 0.975])
+    # Two values a unit apart are codes. Others are named only if enough subjects have each.
+    two_valued = column.nunique() == 2 and (np.ptp(column) == 1 or column.value_counts().min() >= LEAST_CELL)
+    summary = {"mean": column.mean(), "sd": column.std(), "low": low, "high": high, "two_valued": two_valued}
     if summary["two_valued"]:
         summary["low"], summary["high"] = column.min(), column.max()
     return {name: float(value) for name, value in summary.items()}

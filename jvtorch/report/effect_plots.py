@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from jvtorch.analysis.contrasts import Contrasts
+from jvtorch.analysis.contrasts import effects as effects_table
 from jvtorch.data.columns import label
 from jvtorch.data.specification import is_latent
 from jvtorch.data.tables import match_subjects
@@ -147,7 +148,7 @@ def effects(
 
 def forest(fit: Fit, *, labels: Mapping[str, str] | None = None) -> Figure:
     """`fit.effects()` as a forest plot."""
-    table, names = fit.effects().iloc[::-1], Names(fit.result.blueprint.encoding, labels)
+    table, names = effects_table(fit.result, None).iloc[::-1], Names(fit.result.blueprint.encoding, labels)
     is_ratio = "ratio" in table
     shown = table.iloc[:, :3].clip(1e-30, 1e30) if is_ratio else table.iloc[:, :3]
     figure, (axis,) = panels(1, size=(8, 1.2 + 0.34 * len(table)), left=3, top=0.2)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import jvtorch
 from jvtorch import printing
 from jvtorch.analysis.comparators import PER_SD
-from jvtorch.analysis.contrasts import Contrasts
+from jvtorch.analysis.contrasts import Contrasts, effects
 from jvtorch.analysis.covariance import lacking_columns
 from jvtorch.analysis.description import describe, waves, without_wave
 from jvtorch.analysis.occasions import stand_in
@@ -155,11 +155,8 @@ def _effects(fit: Fit, withheld: Withheld, labels: Mapping[str, str] | None) -> 
     contrasts, individuals = Contrasts(fit.result), withheld.individuals
     if not contrasts.predictors:
         return []
-    table = (
-        withheld.rows(fit.effects())
-        .drop(columns="scale")
-        .rename(columns={contrasts.measure: contrasts.family.effect_scale})
-    )
+    table = withheld.rows(effects(fit.result, None)).drop(columns="scale")
+    table = table.rename(columns={contrasts.measure: contrasts.family.effect_scale})
     table[["value", "against"]] = table[["value", "against"]].map(
         lambda each: each if isinstance(each, str) else _number(each)
     )
