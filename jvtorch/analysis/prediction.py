@@ -13,9 +13,11 @@ from jvtorch.analysis.forecast import forecast
 from jvtorch.analysis.risks import risks
 from jvtorch.data import columns
 from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.data.frames import indexed_columns
 from jvtorch.data.ordering import sort_rows
 from jvtorch.data.specification import PICK, source_column
-from jvtorch.data.tables import Tables, indexed_columns, match_subjects, tidy_tables, visit_columns
+from jvtorch.data.subject_ids import match_subjects
+from jvtorch.data.tables import Tables, tidy_tables, visit_columns
 from jvtorch.density.families.survival import Survival
 from jvtorch.errors import InputError, require_known
 from jvtorch.result import Result
@@ -56,20 +58,25 @@ def predict(
     if times is None:
         if encoding.covariates is None:
             raise InputError("This model has no outcome to predict. Give `times` to forecast the marker.")
-        cohort = encoding.cohort(tables)
-        window = None if horizon is None else _survived(encoding, cohort)[:, None] + [0, horizon]
-        return risks(result, cohort, result.reduce(cohort), window)
+        if horizon is None:
+            cohort = encoding.cohort(tables)
+            return risks(result, cohort, result.reduce(cohort))
+        cohort, since = _survivors(encoding, tables)
+        return risks(result, cohort, result.reduce(cohort), since[:, None] + [0, horizon])
     if not (encoding.time if horizon is None else encoding.model.time):
         raise InputError("Predicting at given times needs the model's `time` column.")
     return _at_times(result, encoding, visits, subjects, tables, times, horizon)
 
 
-def _survived(encoding: Encoding, cohort: Cohort) -> np.ndarray:
-    """The time that each subject is known to have reached: its entry, or its last visit."""
-    reached = cohort.exposure[:, 0].nan_to_num(0).numpy()
-    if encoding.model.time:
-        np.fmax.at(reached, cohort.tables.owner, cohort.tables.visits[encoding.model.time].to_numpy())
-    return reached
+def _survivors(encoding: Encoding, tables: Tables) -> tuple[Cohort, np.ndarray]:
+    """The cohort as it stood at the time that each subject is known to have reached: its entry, or its last visit."""
+    assert encoding.outcome is not None
+    reached = np.nan_to_num(encoding.outcome.exposure(tables.subjects)[:, 0])
+    if time := encoding.model.time:
+        np.fmax.at(reached, tables.owner, tables.visits[time].to_numpy())
+        # A later row without a marker may hold a covariate. A visit without a time is taken as past.
+        tables = replace(tables, subjects=tables.known_at(time, reached).subjects)
+    return encoding.cohort(tables), reached
 
 
 def _survival_curves(
@@ -81,9 +88,9 @@ def _survival_curves(
     times: Times,
 ) -> pd.DataFrame:
     """The risk by each time, given a subject's whole history and its survival so far."""
-    model, cohort = encoding.model, encoding.cohort(tables)
+    model, (cohort, since) = encoding.model, _survivors(encoding, tables)
     owner, when, _ = _landmarks(tables, encoding, times, model.time or "time")
-    window = np.column_stack([_survived(encoding, cohort)[owner], when])
+    window = np.column_stack([since[owner], when])
     table = risks(result, cohort, result.reduce(cohort), window, owner)
     table.index = pd.MultiIndex.from_arrays([table.index, when], names=[model.subject, model.time or "time"])
     if not model.time:
@@ -113,10 +120,9 @@ def _at_times(
             f"A forecast needs {', '.join(lacking)} at each time. Give `times` as a frame with those columns."
         )
     steady = [name for name in needed if name not in encoding.varying and name not in future]
-    unpicked = [name for name in model.covariates if not PICK.fullmatch(name)]
+    unpicked = [name for name in tables.subjects.columns if not PICK.fullmatch(name)]
     constant = list(dict.fromkeys([*unpicked, *steady, *filter(None, [model.until_column])]))
     per_subject = tidy_tables(model, visits, subjects, constant, encoding.text_columns).subjects
-    entry = None if encoding.outcome is None or horizon is None else encoding.outcome.exposure(tables.subjects)[:, 0]
     history = _History(encoding, visits, subjects, tables)
     parts = []
     for chosen in _groups(history.counts[owner]):
@@ -124,9 +130,9 @@ def _at_times(
         reduced = result.reduce(cohort)
         part = pd.DataFrame({"visits": cohort.counts.numpy()})
         if encoding.covariates is not None and with_risks:
-            window = (
-                None if entry is None else np.fmax(entry[owner[chosen]], when[chosen]).clip(0)[:, None] + [0, horizon]
-            )
+            window = None
+            if horizon is not None:
+                window = np.fmax(cohort.exposure[:, 0].numpy(), when[chosen]).clip(0)[:, None] + [0, horizon]
             part = risks(result, cohort, reduced, window).reset_index(drop=True)
         if can_forecast:
             rows = per_subject.iloc[owner[chosen]].assign(
@@ -144,8 +150,8 @@ class _History:
     """The user's rows by subject, to be cut off at any time. Rows without a marker may still hold a covariate."""
 
     def __init__(self, encoding: Encoding, visits: pd.DataFrame, subjects: pd.DataFrame | None, tables: Tables) -> None:
-        self.encoding, model = encoding, encoding.model
-        picked = [source_column(name) for name in model.covariates if PICK.fullmatch(name)]
+        self.encoding, self.wanted, model = encoding, list(tables.subjects.columns), encoding.model
+        picked = [source_column(name) for name in self.wanted if PICK.fullmatch(name)]
         self.rows = visit_columns(
             model, visits, subjects, [*model.visit_variables, str(encoding.time), *picked], encoding.text_columns
         )
@@ -164,7 +170,7 @@ class _History:
         rows = self.rows.iloc[places].reset_index(drop=True)
         rows = rows.assign(**{self.model.subject: number})[rows[self.encoding.time].to_numpy() <= when[number]]
         subjects = per_subject.iloc[owner].reset_index(drop=True).assign(**{self.model.subject: np.arange(len(owner))})
-        return tidy_tables(self.model, rows, subjects, self.model.covariates)
+        return tidy_tables(self.model, rows, subjects, self.wanted)
 
 
 def _landmarks(

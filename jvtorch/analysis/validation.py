@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import torch
 
 from jvtorch.analysis.kaplan_meier import censoring_curve
 from jvtorch.analysis.prediction import require_horizon
@@ -38,8 +39,13 @@ def held_out_risks(
             np.nan_to_num(outcome, nan=-1).astype(int), encoding.outcome_levels
         )
     # Units, knots and default priors are frozen from all subjects. No association with the outcome enters them.
-    blueprint, parts = prepare(encoding, cohort)[0], []
-    for index in range(folds):
+    if window is None:
+        blueprints = [prepare(encoding, cohort)[0]] * folds
+    else:  # nor anything after a held-out subject's landmark
+        limits = (np.where(fold == index, window[:, 0], np.inf) for index in range(folds))
+        blueprints = [prepare(encoding, _followed_to(encoding, cohort, limit))[0] for limit in limits]
+    parts = []
+    for index, blueprint in enumerate(blueprints):
         result = fit_frozen(blueprint, cohort.select(fold != index), replace(options, seed=int(random.integers(2**32))))
         if result.problems:
             warnings.warn(
@@ -61,7 +67,7 @@ def _at_landmark(
     """
     (entry, time), event, tables = cohort.exposure.T.numpy(), cohort.outcome.numpy(), cohort.tables
     duration, name = np.where(np.isfinite(event), time - entry, np.nan), encoding.model.time
-    since_entry = np.zeros(len(tables.owner)) if name is None else tables.visits[name].to_numpy() - entry[tables.owner]
+    since_entry = tables.visits[name].to_numpy() - entry[tables.owner] if name else np.zeros(len(tables.owner))
     if landmark is None:
         landmark = float(np.nanquantile(duration, 0.25)) if (since_entry > 0).any() else 0.0
     if not (isinstance(landmark, numbers.Real) and 0 <= landmark < np.nanmax(duration)):
@@ -79,5 +85,12 @@ def _at_landmark(
     weight = (happened | (left >= horizon)) / remaining[steps.searchsorted(np.fmin(left, horizon))]
     frame = pd.DataFrame({"outcome": np.where(present, happened, np.nan), "weight": weight}, cohort.ids)
     window = np.nan_to_num(entry)[:, None] + [landmark, landmark + horizon]
-    known = encoding.cohort(tables.select_visits(since_entry <= landmark))
-    return known, window, frame.assign(landmark=landmark, horizon=horizon)
+    return _followed_to(encoding, cohort, window[:, 0]), window, frame.assign(landmark=landmark, horizon=horizon)
+
+
+def _followed_to(encoding: Encoding, cohort: Cohort, limit: np.ndarray) -> Cohort:
+    """The cohort, had each subject's visits and follow-up stopped at its `limit` (subjects,)."""
+    if time := encoding.model.time:
+        cohort = encoding.cohort(cohort.tables.known_at(time, limit))
+    (entry, end), stop = cohort.exposure.T, torch.from_numpy(limit)
+    return replace(cohort, outcome=cohort.outcome * (end <= stop), exposure=torch.stack([entry, end.minimum(stop)], 1))
