@@ -23,7 +23,10 @@ def fit():
 
 
 def test_without_latent_terms_it_is_the_truncated_weibull():
-    visits, marker = cohort("delayed_entry", 400), MODEL.replace(outcome=None, random_variance=False)
+    visits, marker = (
+        cohort("delayed_entry", 400),
+        MODEL.replace(outcome=None, family="binary", baseline="spline", random_variance=False),
+    )
     entry, time, event, z = visits.groupby("id").first()[["entry", "end", "w", "z"]].to_numpy().T
 
     def loss(values):
@@ -33,7 +36,7 @@ def test_without_latent_terms_it_is_the_truncated_weibull():
         ).sum()
 
     best = optimize.minimize(loss, [0, -2, 1], method="Nelder-Mead", options={"xatol": 1e-7, "fatol": 1e-9})
-    fit = by_ml(marker.replace(outcome="Surv(entry, end, w) ~ z"), visits)
+    fit = by_ml(marker.replace(outcome="Surv(entry, end, w) ~ z", baseline="weibull"), visits)
     np.testing.assert_allclose(fit.summary()["mean"].iloc[-3:], best.x, atol=1e-3)
     assert fit.log_likelihood - by_ml(marker, visits).log_likelihood == pytest.approx(-best.fun, abs=1e-3)
     assert fit.comparators().loc[("least squares", "outcome[z]"), "estimate"] == pytest.approx(best.x[0], abs=0.02)
@@ -102,7 +105,7 @@ def test_visits_after_the_event_and_empty_follow_ups_are_left_out_and_counted(hu
     visits.loc[visits["id"] == 3, "end"] = visits["entry"]
     visits.loc[visits["id"] == 4, "w"] = np.nan
     late = (visits["w"] == 1) & (visits["t"] > visits["end"]) & (visits["id"] != 3)
-    model = MODEL.replace(time="t", outcome="Surv(entry, end, w) ~ b0 + last(y)")
+    model = MODEL.replace(time="t", outcome="Surv(entry, end, w) ~ b0")
     fit = quick(model, visits)
     data = fit.result.data
     assert data.visits_left_out == {
@@ -123,7 +126,7 @@ def test_visits_after_the_event_and_empty_follow_ups_are_left_out_and_counted(hu
         ("Surv(end, w)", {"w": 0}, "two classes"),
         ("Surv(end, w)", {"end": lambda visits: visits["end"] - 6}, "count from zero"),
         ("Surv(end, w)", {"end": pd.Timestamp("2020-01-01")}, "holds dates"),
-        ("Surv(end, w)", {"end": lambda visits: visits["t"]}, "one value per subject"),
+        ("Surv(end, w)", {"end": lambda visits: visits["t"]}, "one value per subject.*start and stop rows"),
         ("Surv(end, w)", {"end": lambda visits: np.where(visits["id"] % 2, "long", "short")}, "should hold numbers"),
         ("Surv(end)", {}, r"Write Surv\(time, event\)"),
         ("Surv(end, event=w)", {}, r"Write Surv\(time, event\)"),
@@ -162,7 +165,8 @@ def test_accuracy_under_censoring_equals_that_without():
     score = random.normal(size=size)
     lives, ends = random.exponential(size=size) * np.exp(1 - score), random.uniform(0, 6, size)
     visits = pd.DataFrame({"id": np.arange(size), "y": score, "end": np.minimum(lives, ends), "w": lives < ends})
-    frame = _at_landmark(*encode(jv.JointModel("id", "y ~ 1", outcome="Surv(end, w) ~ b0"), visits), 0.5, 3)[2]
+    model = jv.JointModel("id", "y ~ 1", outcome="Surv(end, w) ~ b0", time=False)
+    frame = _at_landmark(*encode(model, visits), 0.5, 3)[2]
     risk = 1 - np.exp(-3 * np.exp(score - 1))
     found = jv.accuracy(frame.assign(risk=risk))
     whole = jv.accuracy(pd.DataFrame({"outcome": lives <= 3.5, "risk": risk})[lives > 0.5])
