@@ -30,10 +30,11 @@ def plain_regression(case, people):
 
 @pytest.mark.parametrize("case", ["probit", "ordinal", "nominal", "gaussian", "poisson", "negative_binomial"])
 def test_without_latent_terms_each_family_equals_statsmodels(case):
-    model, visits = CASES[case].model.replace(random_variance=False, random="1"), cohort(case, 300)
+    model, visits = CASES[case].model, cohort(case, 300)
+    outcome = model.specification.outcome.replace("b0 + log_variance + ", "")
+    model = model.replace(outcome=outcome, random_variance=False, random="1")
     marker = model.replace(outcome=None, family="binary", levels=None)
-    outcome = CASES[case].model.specification.outcome.replace("b0 + log_variance + ", "")
-    fit, other = by_ml(model.replace(outcome=outcome), visits), plain_regression(case, visits.groupby("id").first())
+    fit, other = by_ml(model, visits), plain_regression(case, visits.groupby("id").first())
     assert fit.log_likelihood - by_ml(marker, visits).log_likelihood == pytest.approx(other.llf, abs=1e-3)
     slopes, se = (np.ravel(each.loc["z"]) for each in (other.params, other.bse))
     table, simpler = (
