@@ -15,15 +15,21 @@ import torch
 from torch import Tensor
 
 import jvtorch
+from jvtorch import format_1
 from jvtorch.blueprint import Blueprint
+from jvtorch.data.average_visit import AverageVisit
 from jvtorch.data.cohort import Encoding
 from jvtorch.data.design import Design
+from jvtorch.data.effect_covariates import EffectCovariates
+from jvtorch.data.format_1_formulas import upgrade_formulas
 from jvtorch.data.outcomes import OutcomeCoding
 from jvtorch.data.specification import Specification
 from jvtorch.density.cohort_likelihood import Quadrature
 from jvtorch.density.families import FAMILIES, Family
 from jvtorch.density.parameters import Parametrisation, Recentring
 from jvtorch.density.residuals import Residuals
+from jvtorch.density.spread import Spread
+from jvtorch.density.traits import Shifts
 from jvtorch.errors import InputError
 from jvtorch.inference.hmc import Point
 from jvtorch.inference.maximum import MaximumState
@@ -35,7 +41,7 @@ from jvtorch.result import DataUsed, Result, RunRecord
 from jvtorch.storage import replacing
 from jvtorch.wald import Maximum
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "jvtorch.json"
 MAX_UNPACKED_BYTES = 8 * 2**30
 type State = SamplerState | VariationalState | MaximumState
@@ -65,6 +71,7 @@ RECORDS: dict[str, Any] = {
     for record in (
         *(Result, DataUsed, RunRecord, Blueprint, Parametrisation, Recentring, Encoding, Specification, Design),
         *(Maximum, Quadrature, OutcomeCoding, Residuals, Family, *FAMILIES.values()),
+        *(AverageVisit, EffectCovariates, Shifts, Spread),
         *(Checkpoint, SamplerState, VariationalState, MaximumState, Transport, Bend, Gaussian, Point),
     )
 }
@@ -96,7 +103,7 @@ def read(path: str | os.PathLike[str], device: torch.device | None = None) -> Re
                 raise InputError(
                     f"{path} was saved by jvtorch {manifest['written_by']}, in a newer format. Upgrade jvtorch."
                 )
-            content = _decode(manifest["content"], archive, torch.device("cpu"), device)
+            content = _decode(manifest["content"], archive, torch.device("cpu"), device, manifest["format"])
             if not isinstance(content, Result | Checkpoint):
                 raise ValueError("it holds neither a fit nor a checkpoint")
             return content
@@ -137,9 +144,11 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _decode(value: Any, archive: zipfile.ZipFile, device: torch.device, state_device: torch.device | None) -> Any:
+def _decode(
+    value: Any, archive: zipfile.ZipFile, device: torch.device, state_device: torch.device | None, version: int
+) -> Any:
     if isinstance(value, list):
-        return [_decode(item, archive, device, state_device) for item in value]
+        return [_decode(item, archive, device, state_device, version) for item in value]
     if not isinstance(value, dict):
         return value
     ((kind, body),) = value.items()
@@ -148,10 +157,14 @@ def _decode(value: Any, archive: zipfile.ZipFile, device: torch.device, state_de
         # A copy is aligned as the original was, which decides how BLAS rounds.
         return torch.from_numpy(array).to(device, copy=True) if kind == "tensor" else array
     if kind in ("dict", "tuple"):
-        return {"dict": dict, "tuple": tuple}[kind](_decode(body, archive, device, state_device))
+        return {"dict": dict, "tuple": tuple}[kind](_decode(body, archive, device, state_device, version))
     if kind in ("SamplerState", "VariationalState", "MaximumState"):
         device = state_device or device
-    parts = {name: _decode(part, archive, device, state_device) for name, part in body.items()}
+    if version == 1 and kind == "Encoding":
+        upgrade_formulas(body)
+    parts = {name: _decode(part, archive, device, state_device, version) for name, part in body.items()}
+    if version == 1:
+        format_1.upgrade(kind, parts)
     if kind == "Design":
         parts["terms"] = []
     if kind == "SamplerState":

@@ -44,11 +44,11 @@ COMPILE_FROM = {"hmc": 750, "svi": 2000, "ml": 20_000}
 
 @isolated()
 def fit_frames(
-    model: Specification, visits: pd.DataFrame, subjects: pd.DataFrame | None, options: Options
+    model: Specification, visits: pd.DataFrame, subjects: pd.DataFrame | None, options: Options, check: bool = True
 ) -> tuple[Result, Cohort]:
     """Check and encode the data, then start or resume a run."""
     device, keeper = choose_device(options.device), Keeper(options)
-    encoding, cohort = read_cohort(model, visits, subjects)
+    encoding, cohort = read_cohort(model, visits, subjects, check)
     with keeper.locked():
         if saved := keeper.load(model, cohort.tables.fingerprint(), device):
             cohort = saved.blueprint.encoding.cohort(cohort.tables)

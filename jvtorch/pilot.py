@@ -14,6 +14,7 @@ from jvtorch.covariance_design import covariances_identify, learn_residuals
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.data.design import Design
 from jvtorch.data.latent import choose_knots
+from jvtorch.data.plausibility.variance import require_variance
 from jvtorch.density.effects import draw_deviations
 from jvtorch.density.families import FAMILIES
 from jvtorch.density.integral import Integrand
@@ -24,12 +25,14 @@ from jvtorch.density.prior_choices import build_prior
 from jvtorch.density.quadrature import stretched_rule
 from jvtorch.density.scaling import orthonormal_basis, population_design
 from jvtorch.density.spread import population_spread
+from jvtorch.density.structure import Structure
 from jvtorch.density.traits import Shifts, Traits
 from jvtorch.effect_means import average_designs, learn_shifts
 from jvtorch.errors import InputError
 from jvtorch.inference.mode import find_mode
 
 PILOT_SUBJECTS = 3000
+MOST_BENDS = 4
 TIED_SHARE = 0.2
 LONGEST_SAMPLED = 500  # visits
 
@@ -103,6 +106,7 @@ class MarkerMode(NamedTuple):
 
 
 def _marker_only(encoding: Encoding, cohort: Cohort) -> tuple[Blueprint, Reduced]:
+    require_variance(encoding.model, cohort)
     draft = draft_blueprint(encoding, cohort)
     reduced, maps = draft.without_outcome().reduce(cohort), draft.maps
     weak = bool(maps.residuals.size or not maps.random_variance)
@@ -142,6 +146,13 @@ def prepare(encoding: Encoding, cohort: Cohort) -> tuple[Blueprint, Reduced, Ten
         return draft, reduced, draft.neutral_position()
     pilot = fit_marker(encoding, cohort, PILOT_SUBJECTS)
     blueprint = scale_outcome(pilot, cohort)
+    bends = Structure(blueprint.maps, None, blueprint.outcome_terms()[0]).form().bends
+    if bends is not None and len(bends.axes) > MOST_BENDS:
+        raise InputError(
+            f"The outcome bends along {len(bends.axes)} of the subject's coefficients, and the limit is {MOST_BENDS}: "
+            "each one multiplies the integral's work. Keep the curves that matter, or with a nominal outcome use "
+            "fewer coefficients."
+        )
     start = torch.cat([pilot.position, pilot.position.new_zeros(sum(blueprint.maps.sizes[-2:]))])
     return blueprint, blueprint.with_outcome(pilot.reduced, cohort), start
 

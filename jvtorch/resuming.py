@@ -129,6 +129,9 @@ def model_settings(model: Specification) -> dict[str, Any]:
     settings = model.arguments()
     for group, words in (("priors", "prior for"), ("reference", "reference level of")):
         settings |= {f"{words} {key}": label(value) for key, value in settings.pop(group).items()}
+    del settings["effect_covariates"]  # the default may mean the same as a formula
+    if model.effect_terms:
+        settings["list of effect covariates"] = [":".join(each.text for each in term) for term in model.effect_terms]
     until = settings["until"]
     return settings | {"until": until and (until.isoformat() if hasattr(until, "isoformat") else label(until))}
 

@@ -18,8 +18,8 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
+from jvtorch.data.frames import indexed_columns
 from jvtorch.data.latent import is_latent_factor, knot_setting
-from jvtorch.data.tables import indexed_columns
 from jvtorch.errors import InputError
 from jvtorch.model import JointModel
 from jvtorch.options import MOST_SEED, Options, require_count

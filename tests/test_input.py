@@ -131,6 +131,7 @@ def change(column, row, value):
 
 
 BAD_DATA = {
+    "fill it down": lambda d: d.assign(id=d["id"].where(d["t"] == 0)),
     "Unknown column 'age'. Did you mean 'Age'": lambda d: d.rename(columns={"age": "Age"}),
     r"'y' should hold numbers, but has '<5' \(subject 1\)": change("y", 7, "<5"),
     r"'t' should hold numbers, but has 'baseline' \(subject 2\)": change("t", 10, "baseline"),
@@ -199,7 +200,7 @@ BAD_MODELS = [
     ({"outcome": "w ~ b0 + b1 + level"}, "level is a combination of b0, b1"),
     ({"outcome": "w ~ log(b1)"}, "not a finite number"),
     ({"outcome": "w ~ I(sd / b1)"}, "not a finite number"),
-    ({"outcome": "w ~ I(variance * age)"}, "as an interaction"),
+    ({"outcome": "w ~ I(variance * age)"}, "by a colon"),
     ({"outcome": "w ~ scale(variance)"}, "Cannot use scale"),
     ({"outcome": "w ~ log(log_variance)"}, "not a finite number"),
     ({"outcome": "w ~ rcs(variance, knots=[100, 300, 500])"}, "all miss the values"),

@@ -16,8 +16,8 @@ from jvtorch.analysis.contrasts import effects
 from jvtorch.data.cohort import read_cohort
 from jvtorch.data.design import spline_argument
 from jvtorch.data.latent import is_latent_factor, knot_setting
-from jvtorch.data.specification import PICK, Specification
-from jvtorch.data.syntax import Factor
+from jvtorch.data.specification import Specification
+from jvtorch.data.syntax import Factor, parse_equation
 from jvtorch.density.expressions import evaluate
 from jvtorch.errors import ConvergenceWarning, InputError
 from jvtorch.fitting import fit_frames
@@ -49,7 +49,7 @@ def power_sensitivity(
     @cache
     def log_likelihood(power: float) -> float:
         """Of the untransformed marker, at the marker model's mode."""
-        encoding, cohort = read_cohort(_with_power(model, power), visits, subjects)
+        encoding, cohort = read_cohort(_with_power(model, power), visits, subjects, check=False)
         mode = fit_marker(encoding, cohort, LIKELIHOOD_SUBJECTS)
         jacobian = len(positive) * math.log(abs(power) or 1) + (power - 1) * np.log(positive).sum()
         if zeros:  # a zero stands for anything below half a rounding step, where the slope is finite on average
@@ -69,7 +69,7 @@ def power_sensitivity(
 
     tables = {}
     for power in chosen:
-        result, _ = fit_frames(_with_power(model, power), visits, subjects, options)
+        result, _ = fit_frames(_with_power(model, power), visits, subjects, options, check=False)
         if result.problems:
             warnings.warn(
                 f"At power {power:g} the fit has not converged: {'; '.join(result.problems)}.",
@@ -105,13 +105,9 @@ def _with_power(model: Specification, power: float) -> Specification:
         if factor.function == "rcs" and is_latent_factor(factor):
             knots = knot_setting(factor)
             return f"rcs({spline_argument(factor)}, knots={knots if isinstance(knots, int) else len(knots)})"
-        return (
-            f"`{factor.text}`"
-            if isinstance(factor.tree, ast.Name) and not PICK.fullmatch(factor.text)
-            else f"{{{factor.text}}}"
-        )
+        return factor.source
 
     terms = [":".join(map(text, term)) or "1" for term in model.outcome_terms]
-    terms += [f"offset({text(factor).strip('{}')})" for factor in model.offsets]
-    outcome = f"{str(model.outcome).split('~')[0]} ~ 0 + {' + '.join(terms)}"
+    terms += [f"offset({factor.source.strip('{}')})" for factor in model.offsets]
+    outcome = f"{parse_equation(model.outcome, 'outcome')[0].source} ~ 0 + {' + '.join(terms)}"
     return replace(model, marker=f"{left} ~{model.marker.split('~', 1)[1]}", outcome=outcome, priors={}, rounding=None)

@@ -14,9 +14,10 @@ from jvtorch.analysis.simulator import Simulator, seeded
 from jvtorch.blueprint import Blueprint
 from jvtorch.data import columns
 from jvtorch.data.cohort import Cohort, Encoding, read_cohort
+from jvtorch.data.frames import indexed_columns
 from jvtorch.data.inversion import invert
 from jvtorch.data.specification import PICK, Specification
-from jvtorch.data.tables import indexed_columns, tidy_tables, visit_columns
+from jvtorch.data.tables import tidy_tables, visit_columns
 from jvtorch.density.parameters import Population
 from jvtorch.errors import InputError, require_known
 from jvtorch.pilot import draft_blueprint, with_family
@@ -42,7 +43,7 @@ def simulate_values(
     frame = _with_marker(model, visits, subjects)
     model, stand_ins = _stand_in_outcome(model, frame, subjects, values)
     others = subjects if subjects is None else subjects.drop(columns=list(stand_ins), errors="ignore")
-    encoding, cohort = read_cohort(model, frame.assign(**stand_ins), others)
+    encoding, cohort = read_cohort(model, frame.assign(**stand_ins), others, check=False)
     design = _design_cohort(encoding, frame, subjects)
     if model.kind == "survival":  # its scales come from the real times
         cohort = replace(design, outcome=0 * design.outcome + 1)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from jvtorch.analysis.chunks import enough, map_effects
 from jvtorch.data.cohort import Cohort
+from jvtorch.data.ordering import sort_rows
 from jvtorch.density.parameters import Population
 from jvtorch.result import Result
 
@@ -59,4 +60,5 @@ def fitted(result: Result, cohort: Cohort, effects: pd.DataFrame) -> pd.DataFram
     time = blueprint.encoding.time
     frame = cohort.tables.visits[[time] if time else []].assign(observed=cohort.marker.numpy())
     frame = frame.assign(subject_fit=own.numpy(), population_fit=population.numpy())
-    return frame.iloc[cohort.tables.time_order(time)]
+    tables = cohort.tables  # visits with no order of their own keep the user's
+    return frame.iloc[sort_rows(tables.owner, [tables.rows, *([tables.visits[time]] if time else [])])]

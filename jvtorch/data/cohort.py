@@ -18,6 +18,7 @@ from jvtorch.data.syntax import variables
 from jvtorch.data.tables import Tables, tidy_tables
 from jvtorch.disclosure import LEAST_CELL, round_quantiles, typical_times
 from jvtorch.errors import InputError
+lazy from jvtorch.data.plausibility import check_data
 
 MAX_RANDOM_TERMS = 12
 MOST_TIMES = 10
@@ -163,11 +164,16 @@ class Encoding:
         )
 
     @property
+    def designs(self) -> list[Design]:
+        """Those of all the formulas' right sides."""
+        effects = self.effect_covariates and self.effect_covariates.design
+        return [design for design in (self.fixed, self.random, self.variance, self.covariates, effects) if design]
+
+    @property
     def text_columns(self) -> set[str]:
         """The columns learned as text. One patient's '01' must stay that level, though alone it reads as a number."""
-        effects = self.effect_covariates and self.effect_covariates.design
-        designs = filter(None, [self.fixed, self.random, self.variance, self.covariates, effects])
-        return {source_column(name) for design in designs for name, levels in design.levels.items() if _is_text(levels)}
+        factors = (item for design in self.designs for item in design.levels.items())
+        return {source_column(name) for name, levels in factors if _is_text(levels)}
 
     def tables(self, visits: pd.DataFrame, subjects: pd.DataFrame | None, with_outcome: bool) -> Tables:
         """Tidy other frames. Without `with_outcome`, the outcome's columns are never read."""
@@ -213,11 +219,16 @@ class Encoding:
         return Cohort(tables, *tensors, *averages)
 
 
-def read_cohort(model: Specification, visits: pd.DataFrame, subjects: pd.DataFrame | None) -> tuple[Encoding, Cohort]:
-    """Check, tidy and encode a model's first data."""
+def read_cohort(
+    model: Specification, visits: pd.DataFrame, subjects: pd.DataFrame | None, check: bool = True
+) -> tuple[Encoding, Cohort]:
+    """Tidy and encode a model's first data. `check` is false for a design to simulate, and for data read before."""
     tables = tidy_tables(model, visits, subjects, model.subject_variables)
     encoding = Encoding.learn(model, tables)
-    return encoding, encoding.cohort(tables)
+    cohort = encoding.cohort(tables)
+    if check:
+        check_data(model, cohort, visits)
+    return encoding, cohort
 
 
 def _summarise(column: pd.Series) -> dict[str, float]:

@@ -128,6 +128,7 @@ class Design:
                 )
                 if columns.is_text(column) and not declared:
                     columns.refuse_disguised_numbers(column)
+                    columns.warn_of_spellings(column)
                 if declared or columns.is_text(column):
                     design.levels[name] = _levels(column, reference.get(name))
         if sum(math.prod(map(design._width, term)) for term in terms) > 2 * MAX_COLUMNS:

@@ -2,19 +2,20 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
-LEAST_SHARING = 5  # subjects: a value that so many have, such as time zero, is nobody's own
+from jvtorch.disclosure import LEAST_CELL
+
 # A bound is rounded outwards by about this share of the range. Those of cc() set its period, so they move little.
 BOUND_STEPS = {"bs": 1 / 20, "cr": 1 / 20, "cc": 1 / 200}
 
 
-def anonymous_quantiles(quantiles: Sequence[float], column: pd.Series) -> list[float]:
+def anonymous_quantiles(quantiles: Iterable[float], column: pd.Series) -> list[float]:
     """Quantiles of a column indexed by subject. One that is a few subjects' own value moves part way to the next."""
     values, moved = column.to_numpy(), []
     for quantile in quantiles:
@@ -64,4 +65,4 @@ def _equals(values: np.ndarray, value: float) -> np.ndarray:
 
 
 def _is_personal(value: float, column: pd.Series) -> bool:
-    return 0 < column.index[_equals(column.to_numpy(), value)].nunique() < LEAST_SHARING
+    return 0 < column.index[_equals(column.to_numpy(), value)].nunique() < LEAST_CELL

@@ -124,7 +124,7 @@ def prior_check(
     labels: Mapping[str, str] | None = None,
 ) -> Figure:
     """The data against cohorts drawn from the prior."""
-    names = Names(read_cohort(model.specification, visits, subjects)[0], labels)
+    names = Names(read_cohort(model.specification, visits, subjects, check=False)[0], labels)
     figure, axes = panels(2, size=(5.6, 3.4), left=1.6)
     _overlay(axes[0], model.check_priors(visits, subjects, table="marker", seed=seed), names.marker, "from the prior")
     _against_replicates(axes[1], model.check_priors(visits, subjects, seed=seed))

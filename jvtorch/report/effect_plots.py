@@ -12,7 +12,7 @@ from jvtorch.analysis.contrasts import Contrasts
 from jvtorch.analysis.contrasts import effects as effects_table
 from jvtorch.data.columns import label
 from jvtorch.data.specification import is_latent
-from jvtorch.data.tables import match_subjects
+from jvtorch.data.subject_ids import match_subjects
 from jvtorch.disclosure import round_quantiles
 from jvtorch.errors import InputError
 from jvtorch.report.data_plots import sample_by_outcome, time_axis, trajectory

@@ -45,6 +45,12 @@ class Withheld:
             pairs = np.logical_or(*(is_rare[each] for each in np.triu_indices(len(grid), 1)))
             names = [name for name in result.names if name.startswith("residual_corr[")]
             self.parameters |= {name for name, rare in zip(names, pairs, strict=True) if rare}
+        if encoding.effect_covariates:
+            design = encoding.effect_covariates.design
+            known = cohort.effect_covariates.isfinite().all(1).numpy() & (cohort.counts > 0).numpy()
+            columns = np.column_stack([np.ones(known.sum()), cohort.effect_covariates[known]])
+            rare = _rare_columns(design, columns, tables.subjects[known], np.flatnonzero(known))
+            self.parameters |= {f"effect_mean[{own}][{name}]" for own in result.blueprint.effect_names for name in rare}
         if encoding.covariates:
             self._outcome(fit, encoding.covariates)
 

@@ -11,11 +11,13 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 lazy from scipy.interpolate import BSpline
 
+from jvtorch.data.knots import anonymous_quantiles
 from jvtorch.density.families.base import Family, Points
 from jvtorch.density.families.counts import PoissonKernel
 
@@ -62,7 +64,7 @@ class Survival(Family):
         """A Weibull by profile likelihood, and knots at quantiles of the log event times."""
         log_entry, log_time = exposure.log().T.numpy()
         events = log_time[outcome.numpy() > 0]
-        centre = float(np.median(events))
+        (centre,) = anonymous_quantiles([np.median(events)], pd.Series(events))
         shapes = np.geomspace(0.1, 100, 70)
 
         def log_exposure(shape: float) -> float:
@@ -74,7 +76,7 @@ class Survival(Family):
         exposures = np.array([log_exposure(shape) for shape in shapes])
         best = int(np.argmax(np.log(shapes) + shapes * (events - centre).mean() - exposures))
         quantiles = KNOT_QUANTILES[max(least for least in KNOT_QUANTILES if least <= len(events))]
-        knots = np.unique(np.quantile(events, np.clip(quantiles, 0.025, 0.975)))
+        knots = np.unique(anonymous_quantiles(np.quantile(events, np.clip(quantiles, 0.025, 0.975)), pd.Series(events)))
         # Where nobody is seen early, a shape of its own there could kill off most people before entry, unseen, and
         # so fit a skewed marker. The Weibull of the first events then runs back to zero instead.
         if np.mean(log_entry < knots[0] - math.log(2)) < EARLY_SHARE:
@@ -85,7 +87,7 @@ class Survival(Family):
             centre=centre,
             knots=tuple(knots.tolist()) if baseline == "spline" and len(knots) > 1 else (),
             delayed=bool((exposure[:, 0] > 0).any()),
-            horizon=float(exposure.diff().median()),
+            horizon=anonymous_quantiles([exposure.diff().median().item()], pd.Series(exposure.diff()[:, 0]))[0],
         )
 
     @property
