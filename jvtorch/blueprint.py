@@ -13,6 +13,7 @@ from jvtorch.covariance_design import grid_slots, visit_gaps
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.data.columns import label
 from jvtorch.data.latent import build_predictor, latent_values
+from jvtorch.data.syntax import variables
 from jvtorch.density.parameters import Parametrisation, Population
 from jvtorch.density.predictor import Predictor
 from jvtorch.density.prior import Prior
@@ -151,7 +152,10 @@ class Blueprint:
         random, fixed, marker = self._working(cohort.random, cohort.fixed, cohort.marker)
         reduction = reduce_visits(random, fixed, marker, cohort.counts, step, self.exact_floor)
         structure = Structure(maps, reduction.within_basis, None)
-        subjects = reduction.subjects._replace(traits=self.traits(cohort))
+        traits = self.traits(cohort)
+        if "level" not in variables(self.encoding.model.outcome_terms):  # fewer kinds of kernel to compile
+            traits = traits._replace(level_fixed=None, level_random=None)
+        subjects = reduction.subjects._replace(traits=traits)
         if self.heavily_tied:
             subjects = subjects._replace(floor=subjects.floor.clamp(min=step**2 / 12) * (cohort.counts > 0))
         if not maps.random_variance:  # one subject cannot pull a shared variance to zero

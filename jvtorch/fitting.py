@@ -88,7 +88,7 @@ def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpo
         seed = secrets.randbits(32) if options.seed is None else options.seed
         modes, state = _start(posterior, origin.to(device), options, generator.manual_seed(seed))
 
-    run = _Run(blueprint, data, reduced.subjects.traits, posterior, generator, options, seed, modes, state)
+    run = _Run(blueprint, data, blueprint.traits(cohort), posterior, generator, options, seed, modes, state)
     title, pause = f"{options.method.upper()} on {device}", 0.2 if sys.stderr.isatty() else 2
     with tqdm(desc=title, disable=not options.progress, unit=" steps", dynamic_ncols=True, mininterval=pause) as bar:
         return run.finish(partial(keeper.drive, snapshot=run.snapshot), bar)

@@ -16,6 +16,7 @@ from jvtorch.tensors import map_tensors
 NORMAL_QUANTILE = 1.959964
 BOUNDARY_LOSS = 1e-3  # an estimate is on the boundary if going there costs less log likelihood than this
 FLAT_CURVATURE = 0.01  # in working units, where it means a standard error of 10
+HUGE_OUTCOME = 10.0  # the root mean square of the linear predictor
 LEAST_LOG, MOST_ATANH = -6.0, 5.0  # draws stay this far inside, so that their covariance can be factored
 
 type Link = tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
@@ -77,6 +78,8 @@ def describe_maximum(target: Posterior, found: Gaussian, names: list[str], draws
     blocks = maps.split(held)
     at_limit |= torch.tensor([name == "residual_corr" for name in names]) & blocks.residual.any()
     undetermined = ~at_limit & ~(spread(values, flat) <= se)
+    if _is_separated(target, found.centre):
+        undetermined |= torch.tensor([group_of(name) == "outcome" for name in names])
     table = torch.cat([estimate, se[None], linked(torch.cat([centre - reach, centre + reach]), 1)]).T
     table[at_limit | undetermined, 1:] = torch.nan
 
@@ -93,6 +96,15 @@ def describe_maximum(target: Posterior, found: Gaussian, names: list[str], draws
         [name for name, is_so in zip(names, undetermined, strict=True) if is_so],
     )
     return maximum, maps.report(_draw(maps, position, root, draws))
+
+
+def _is_separated(target: Posterior, position: Tensor) -> bool:
+    """Whether the outcome's coefficients are huge, and could all be larger still. Curvature can miss that ridge."""
+    population = target.structure.parametrisation.constrain(position[None])[0]
+    if population.outcome.norm() < HUGE_OUTCOME:
+        return False
+    tripled = population._replace(outcome=3 * population.outcome)
+    return bool(target.log_likelihood(population) - target.log_likelihood(tripled) < NORMAL_QUANTILE**2 / 2)
 
 
 def _outward(maps: Parametrisation, position: Tensor) -> Tensor:

@@ -32,7 +32,8 @@ def main() -> None:
     fit.summary().to_csv(FOLDER / "expected_summary.csv", columns=["mean"])
     fit.predict(visits).to_csv(FOLDER / "expected_risks.csv", columns=["risk"])
     for method in ("svi", "ml"):
-        MODEL.fit(visits, checkpoint=FOLDER / f"{method}.jvt", method=method, draws=100, **options)
+        fit = MODEL.fit(visits, checkpoint=FOLDER / f"{method}.jvt", method=method, draws=100, **options)
+    (FOLDER / "expected_likelihood.txt").write_text(f"{fit.log_likelihood}\n")
     patient = jv.examples.cohort("poisson", 10).head(3)[["id", "t", "y", "z", "years"]]
     patient.to_csv(FOLDER / "patient.csv", index=False)
     with (FOLDER / "expected_predictions.csv").open("w") as table:

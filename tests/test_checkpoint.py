@@ -79,7 +79,7 @@ def test_ctrl_c_saves_first(small, path, hurried, monkeypatch):
 
     def interrupting(*arguments):
         calls.append(path.exists())
-        if sum(calls) == 25:
+        if sum(calls) == 35:
             signal.raise_signal(signal.SIGINT)
         return evaluate(*arguments)
 
@@ -223,9 +223,8 @@ def test_every_format_version_opens(version, path, hurried):
     np.testing.assert_allclose(resumed["hmc"].result.draws[:, :10], fit.result.draws, rtol=1e-9)
     assert ((resumed["svi"].summary()["mean"] - fit.summary()["mean"]).abs() < 1.5 * fit.summary()["sd"]).all()
     path.write_bytes((folder / "ml.jvt").read_bytes())
-    assert quick(fit.model, visits, checkpoint=path, method="ml").log_likelihood == pytest.approx(
-        quick(fit.model, visits, method="ml").log_likelihood, abs=0.01
-    )
+    found = quick(fit.model, visits, checkpoint=path, method="ml").log_likelihood
+    assert found == pytest.approx(float((folder / "expected_likelihood.txt").read_text()), abs=1e-3)
     patient = pd.read_csv(folder / "patient.csv")
     for case, expected in pd.read_csv(folder / "expected_predictions.csv").to_numpy():
         assert jv.load(folder / f"{case}.jvt").predict(patient).iloc[0, 0] == pytest.approx(expected, abs=1e-4)

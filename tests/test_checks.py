@@ -148,5 +148,5 @@ def test_a_monotone_cox_likelihood_has_no_estimate():
 def test_a_comparator_without_estimates_says_why(visits):
     model = jv.JointModel("id", "y ~ t", random="t", outcome="w ~ b0 + log_variance", time="t")
     with pytest.warns(jv.DataWarning, match=r"missing \(least squares\): too few subjects have enough visits"):
-        table = model.two_stage(visits[visits["t"] < 2])
+        table = model.two_stage(visits[(visits["t"] < 2) | (visits["id"] == 0)])
     assert table["estimate"].isna().groupby("method").all().loc[lambda each: each].index.tolist() == ["least squares"]

@@ -14,7 +14,7 @@ from jvtorch.data import columns
 
 pytestmark = pytest.mark.filterwarnings("error::jvtorch.errors.DataWarning")
 AGES = list(range(45, 80))
-SURVIVAL = MODEL.replace(outcome="Surv(age, w) ~ level", time="t")
+SURVIVAL = MODEL.replace(outcome="Surv(age, w) ~ level", time=False)
 
 
 @pytest.fixture(params=["dta", "sav"])

@@ -1,5 +1,7 @@
 """Covariates of the subject effects, and what `level` means, against plain NumPy."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -229,3 +231,17 @@ def test_a_separated_coefficient_gets_no_interval():
     assert effects.loc["site[b]"].isna().all()
     assert effects.loc["level"].notna().all()
     assert fit.predict(visits)["97.5%"].isna().all()
+
+
+def test_coefficients_that_can_all_grow_together_get_no_interval():
+    visits = pd.read_csv(Path(__file__).parent / "formats/1/visits.csv")
+    model = MODEL.replace(marker="y ~ bs(t, df=3) + sex", outcome="w ~ level + rcs(variance) + age + sex")
+    with pytest.warns(jv.ConvergenceWarning, match="rises without end"):
+        fit = by_ml(model.replace(effect_covariates="0"), visits)
+    assert fit.summary().filter(like="outcome", axis=0)["sd"].isna().all()
+
+
+def test_too_many_curves_in_the_coefficients_are_refused():
+    squares = " + ".join(f"I(b{index} ** 2)" for index in range(6))
+    with pytest.raises(jv.InputError, match="bends along 6"):
+        by_ml(MODEL.replace(random="poly(t, 5)", outcome=f"w ~ {squares}"), confounded(100))

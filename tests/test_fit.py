@@ -1,5 +1,6 @@
 import random
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -51,7 +52,7 @@ def test_a_divergence_is_reported(paper_fit):
     diverging = paper_fit.result.statistics["diverging"].clone()
     diverging[0, 0] = True
     result = paper_fit.result
-    fit = jv.Fit(type(result)(result.blueprint, result.draws, {"diverging": diverging}, result.data, result.run), None)
+    fit = jv.Fit(replace(result, statistics={"diverging": diverging}), None)
     assert not fit.converged
     assert "diverged" in repr(fit)
 
@@ -93,7 +94,7 @@ def test_progress_is_shown(small, hurried, capsys):
 def test_the_compiled_kernel_equals_the_eager_one_at_any_size(small, paper_fit):
     for model, visits, chains, nodes in [
         (PAPER, small, 1, 11),
-        (MODEL.replace(marker="y ~ t * age + I(t ** 3)"), small.iloc[:47], 3, 21),
+        (MODEL.replace(marker="y ~ t * age + I(t ** 3)", effect_covariates="0"), small.iloc[:47], 3, 21),
     ]:
         blueprint, target, start = posterior_of(model, visits)
         population = blueprint.maps.constrain(start + 0.1 * torch.arange(chains * len(start)).view(chains, -1).sin())[0]

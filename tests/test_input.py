@@ -98,10 +98,10 @@ def test_until_and_picks(small):
     small["limit"] = np.where(small["id"] < 10, 2, np.nan)
     small["weight"] = (small["id"] + 100 * small["t"]).where(small["t"] > 0)
     model = MODEL.replace(time="t", until="limit", outcome="w ~ first(weight) + last(weight)")
-    cohort = encode(model, small.sample(frac=1, random_state=0))[1]
+    encoding, cohort = encode(model, small.sample(frac=1, random_state=0))
     assert cohort.counts.tolist() == [3] * 10 + [5] * 50
     assert cohort.covariates[[0, 59], 1:].tolist() == [[100, 200], [159, 459]]
-    assert DataUsed.count(cohort, 0, 2).visits_left_out == {"after limit": 20}
+    assert DataUsed.count(encoding, cohort, 0).visits_left_out == {"after limit": 20}
     dated = small.assign(t=pd.to_datetime(small["t"], unit="D"))
     for until, visits in [(1, small), ("1970-01-02", dated), (datetime.date(1970, 1, 2), dated)]:
         assert encode(MODEL.replace(time="t", until=until), visits)[1].counts.tolist() == [2] * 60
@@ -197,7 +197,7 @@ BAD_MODELS = [
     ({"marker": "y ~ lg(t)"}, "Did you mean 'log'"),
     ({"random": "y ~ t"}, "right side of a formula only"),
     ({"outcome": "w ~ b2"}, "give only b0, b1, level"),
-    ({"outcome": "w ~ b0 + b1 + level"}, "level is a combination of b0, b1"),
+    ({"outcome": "w ~ b0 + b1 + level"}, "level is a combination of Intercept, b0, b1"),
     ({"outcome": "w ~ log(b1)"}, "not a finite number"),
     ({"outcome": "w ~ I(sd / b1)"}, "not a finite number"),
     ({"outcome": "w ~ I(variance * age)"}, "by a colon"),

@@ -68,7 +68,7 @@ def brute_force(blueprint, cohort, structure, population, subject):
 
     Dense Gaussian algebra only places the grid; the density is Pyro's.
     """
-    maps, padded = blueprint.maps, blueprint.padded(cohort, torch.tensor([subject]))
+    maps, (padded,) = blueprint.maps, blueprint.padded(cohort, [torch.tensor([subject])])
     centre, factor = maps.user_centre(population)[0], maps.effect_basis @ population.scale_tril[0]
     covariance, long = factor @ factor.T, cohort.counts[subject] > 100
     design, residual = padded.random[0], padded.marker[0] - padded.fixed[0] @ maps.user_mean(population)[0]

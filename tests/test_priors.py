@@ -13,11 +13,13 @@ LINEAR = {
     "log_variance": "normal(0.5, 2)",
     "outcome": "normal(0, 4)",
 }
+LINEAR["effect_mean"] = "student_t(6, 0.1, 0.5)"
 
 
 def linear_density(values):
     total = stats.t.logpdf(values["mean[t]"], 4, -1, 2) + stats.norm.logpdf(values["log_variance[Intercept]"], 0.5, 2)
     total += sum(stats.norm.logpdf(values[name], 1, 3) for name in ("mean[Intercept]", "mean[sex[T.male]]"))
+    total += sum(stats.t.logpdf(value, 6, 0.1, 0.5) for name, value in values.items() if name.startswith("effect_mean"))
     return total + sum(stats.norm.logpdf(value, 0, 4) for name, value in values.items() if name.startswith("outcome"))
 
 
@@ -125,14 +127,16 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_the_default_posterior_is_free_of_units(change):
+@pytest.mark.parametrize(("height", "covariates"), [("b0", "0"), ("level", None)])
+def test_the_default_posterior_is_free_of_units(change, height, covariates):
     """Working units are the same, up to signs and a rotation, so the posterior's mode and its volume are too."""
     visits = jv.examples.hrs_like(120, seed=1).assign(age=lambda each: each.groupby("id")["age"].transform("min"))
     model = jv.JointModel(
         "id",
         "y ~ t + I(t ** 2) + age",
         random="I(t ** 2) + t",
-        outcome="w ~ b0 + b1 + b2 + rcs(variance) + age * log_variance",
+        outcome=f"w ~ {height} + b1 + b2 + rcs(variance) + age * log_variance",
+        effect_covariates=covariates,
     )
     changed = visits.assign(**{name: function(visits[name]) for name, function in CHANGES[change].items()})
     found = []
@@ -140,7 +144,9 @@ def test_the_default_posterior_is_free_of_units(change):
         _, posterior, start = posterior_of(model, data)
         posterior.use_rung(5)
         mode = find_mode(posterior, start, search=Search(tolerance=1e-3))
-        marker, outcome = mode.approximation.centre.abs().split([len(start) - 10, 10])
+        blocks = posterior.structure.parametrisation.split(mode.approximation.centre.abs())
+        marker, outcome = [*blocks.mean, *blocks.log_variance, *blocks.log_sd, *blocks.partial], blocks.outcome
+        marker.append(blocks.shift.norm())
         volume = mode.log_mass - mode.log_density
         found.append([mode.log_density + len(data) * np.log(data["y"].std()), volume, *marker, outcome.norm()])
     np.testing.assert_allclose(found[0], found[1], atol=0.02)
@@ -186,4 +192,4 @@ def test_a_printed_model_shows_its_equations_and_every_prior():
     text = repr(MODEL.replace(correlate="all", priors={"outcome[b1]": "normal(0, 3)"}))
     for part in ("logit P(w) = 1 + b0 + b1 + variance + age", "coefficient of t", "normal(0, 3)", "lkj(2) (default)"):
         assert part in text
-    assert text.count("(default)") == 6
+    assert text.count("(default)") == 7

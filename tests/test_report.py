@@ -117,7 +117,7 @@ def test_the_report_shows_no_value_of_one_subject(small, shown):
             for axis in each.axes
         )
     assert "mean[site[T.north]]" in text
-    assert "including 3 of the model" in text
+    assert "including 5 of the model" in text
     assert cells(text, "y")[-1] == ""  # the total less the waves would be the visit at 7.31
     assert "% north" not in text  # with it, the shares would fall short of 100 by one subject's
     assert figures["Effect curves"].axes[-1].get_xlim()[1] <= 82

@@ -37,9 +37,10 @@ def subject_effects(result: Result, cohort: Cohort) -> pd.DataFrame:
         return pd.DataFrame({"visits": cohort.counts.numpy()}, cohort.ids)
 
     reduced, (population, count), run = result.reduce(cohort), population_draws(result), result.run
+    traits = blueprint.traits(cohort)
 
     def summarise(chunk: slice, effects: Tensor) -> np.ndarray:
-        latents = blueprint.maps.latents(population, effects, reduced.subjects.traits.select(chunk))
+        latents = blueprint.maps.latents(population, effects, traits.select(chunk))
         return np.hstack([mean_and_interval(each) for each in blueprint.named_effects(latents.flatten(0, 1)).values()])
 
     table = map_effects(summarise, reduced, population, count, True, run.nodes, run.dtype)

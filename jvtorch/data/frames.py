@@ -119,7 +119,7 @@ class Frames:
         return f"In the outcome formula, first({name}) or last({name}) takes one."
 
     def any_value(self, column: pd.Series, preferred: np.ndarray) -> pd.Series:
-        """Each subject's known value of a column `by_visit`, from a visit that is `preferred` (visits,) if it has one."""
+        """Each subject's known value of a column `by_visit`, if possible at a `preferred` (visits,) visit."""
         if column.name not in self.given[0].columns:
             return self.by_subject(str(column.name))
         rows = np.flatnonzero(column.notna())

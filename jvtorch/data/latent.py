@@ -50,9 +50,7 @@ def check_latent_terms(terms: list[Term]) -> None:
     """Refuse a function of the subject's effects that cannot be evaluated."""
     for factor in (factor for term in terms for factor in term if is_latent_factor(factor)):
         if not all(map(is_latent, factor.variables)):
-            raise InputError(
-                f"{factor.text} mixes own effects and columns. Join them by a colon: sd:age, sd:I(1 / age)."
-            )
+            raise InputError(f"{factor.text} mixes own effects and columns. Join them by a colon, as in sd:I(1 / age).")
         if factor.function == "rcs":
             check_knots(knot_setting(factor))
         try:

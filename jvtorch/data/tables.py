@@ -109,9 +109,9 @@ def tidy_tables(
                 f"The data have a column {name!r}, and in the outcome formula that name means the subject's own "
                 "effect. Rename the column."
             )
-    names = list(dict.fromkeys([*model.visit_variables, *filter(None, [model.time])]))
+    names = list(dict.fromkeys([*model.visit_variables, *filter(None, [model.time or None])]))
     table = pd.DataFrame({name: frames.by_visit(name).array for name in names}, index=frames.ids[frames.owner])
-    for name in [*model.marker_response.variables[:1], *filter(None, [model.time])]:
+    for name in [*model.marker_response.variables[:1], *filter(None, [model.time or None])]:
         table[name] = columns.require_numbers(table[name]).array
 
     timing, is_empty = _timing_faults(model, frames, table), np.zeros(len(frames.ids), bool)

@@ -130,6 +130,9 @@ class Parametrisation(NamedTuple):
         The Jacobian is that of the effects' covariance matrix and the outcome's working coefficients.
         """
         mean, log_variance, shift, log_sd, partial, residual, ancillary, free = self.split(position)
+        if self.shifts.pairs:  # the position's terms are orthogonal to the shifts', which keeps the posterior round
+            by_mean, by_variance = (shift @ self.shifts.carry.T).tensor_split([mean.shape[1]], 1)
+            mean, log_variance = mean - by_mean, log_variance - by_variance
         log_sd = log_sd if self.random_variance else pad(log_sd, (0, 1))
         scale_tril, log_jacobian = cholesky_factor(partial, log_sd, self.correlated)
         outcome, log_stretch = self._stretch(free, ancillary)
