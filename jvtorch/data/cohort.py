@@ -102,7 +102,7 @@ class Encoding:
             )
             encoding = replace(encoding, typical_times=times)
         if random.terms:
-            moving = [*tables.varying(), *filter(None, [model.time])]
+            moving = [*tables.varying(), *filter(None, [model.time or None])]
             encoding = replace(encoding, average_visit=AverageVisit.learn([fixed, random], tables.visits, moving))
         named = {name: source_column(name) for name in model.subject_variables}
         reference = {name: reference[column] for name, column in named.items() if column in reference}
