@@ -188,8 +188,8 @@ class Fit:
         """Posterior predictive checks.
 
         `"summary"` has a row per check, with the probability that a replicate exceeds the data and whether it
-        passed. `"subjects"` has each subject's chi-square discrepancy p-value. `"marker"` has the density of
-        the observed marker and of some replicates.
+        passed; where a check cannot be made, `note` says why. `"subjects"` has each subject's chi-square discrepancy
+        p-value. `"marker"` has the density of the observed marker and of some replicates.
         """
         require_known("table", [table], ("summary", "subjects", "marker"))
         if seed not in self._checks:

@@ -291,8 +291,8 @@ class JointModel:
         """A copy of `visits` with the marker and the outcome drawn from the model.
 
         `visits` gives the ids, times and covariates. `values` gives each parameter, named as in a summary;
-        correlations left out are zero. A survival outcome is simulated from a Weibull baseline, and censored at the
-        time in `visits` or, without that column, at each subject's last visit.
+        correlations and `effect_mean` left out are zero. A survival outcome is simulated from a Weibull baseline,
+        and censored at the time in `visits` or, without that column, at each subject's last visit.
         """
         return keyed(simulate_values(self.specification, visits, subjects, values, seed))
 
