@@ -2,7 +2,7 @@
 
 import sys
 
-from jvtorch.cli import main
+from jvtorch.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from jvtorch.errors import require_known
+from jvtorch.fitting.options import require_count
 from jvtorch.model import JointModel
-from jvtorch.options import require_count
 
 PAPER_MODEL = JointModel(
     "id", "y ~ t", random="t", outcome="w ~ b0 + b1 + variance", correlate="coefficients", time="t"

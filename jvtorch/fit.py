@@ -2,237 +2,33 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from jvtorch import checkpoint, printing
-from jvtorch.analysis import contrasts, covariance
-from jvtorch.analysis.arviz_export import to_arviz
-from jvtorch.analysis.comparators import two_stage
-from jvtorch.analysis.loo import compare_loo, pointwise_loo, require_same_data, summarise_loo
-from jvtorch.analysis.population_mean import population_mean
-from jvtorch.analysis.prediction import Times, predict
-from jvtorch.analysis.predictive_checks import Checks, posterior_checks
-from jvtorch.analysis.simulation import simulate_fit
-from jvtorch.analysis.subject_effects import fitted, subject_effects
+from jvtorch.analysis.analysed import Analysed
+from jvtorch.analysis.comparisons.loo import compare_loo, require_same_data
+from jvtorch.analysis.spreadsheets import keyed
 from jvtorch.data.cohort import Cohort
-from jvtorch.errors import InputError, require_known
-from jvtorch.inference.devices import isolated
-from jvtorch.result import Result
-from jvtorch.resuming import data_difference
-from jvtorch.spreadsheets import keyed, quoted
-from jvtorch.storage import write_text
-lazy from jvtorch.model import JointModel
+from jvtorch.errors import InputError
+from jvtorch.fitting.result import Result
+from jvtorch.report import printing
+from jvtorch.runtime.devices import isolated
+from jvtorch.storage import checkpoint
+from jvtorch.storage.files import write_text
 lazy from jvtorch.report.page import render
 
 
-class Fit:
+class Fit[Model](Analysed):
     """Posterior draws and all that follows from them. `JointModel.fit` and `jv.load` make one."""
 
-    def __init__(self, result: Result, cohort: Cohort | None) -> None:
-        self.result, self._cohort = result, cohort
-        self._checks: dict[int, Checks] = {}
+    def __init__(self, result: Result, cohort: Cohort | None, model: Model) -> None:
+        super().__init__(result, cohort)
+        self.model = model
 
     @isolated()
     def __repr__(self) -> str:
         return printing.describe_result(self.result)
-
-    @property
-    def model(self) -> JointModel:
-        """The model that was fitted."""
-        return JointModel(**self.result.blueprint.encoding.model.arguments())
-
-    @property
-    def has_data(self) -> bool:
-        """Whether the fitted data are attached. A loaded fit has none unless `jv.load` was given them."""
-        return self._cohort is not None
-
-    @property
-    def cohort(self) -> Cohort:
-        """The data that were fitted, as tensors."""
-        if self._cohort is None:
-            raise InputError("A saved fit holds no data, and this needs them. Open it with jv.load(path, visits).")
-        return self._cohort
-
-    @property
-    def converged(self) -> bool:
-        """Whether the estimates can be relied on. Printing the fit gives the reasons."""
-        return not self.result.problems
-
-    @property
-    def seed(self) -> int:
-        """The seed that was given or drawn."""
-        return self.result.run.seed
-
-    @property
-    @isolated()
-    def prior_led(self) -> list[str]:
-        """The outcome coefficients that the prior is deciding."""
-        return list(self.result.prior_led)
-
-    def _criterion(self, name: str) -> float:
-        if self.result.maximum is None:
-            raise InputError(f"The {name} belongs to a fit by method='ml'. Compare other fits with jv.compare.")
-        return self.result.criteria[name]
-
-    @property
-    def log_likelihood(self) -> float:
-        """The maximised log likelihood of an ML fit, with all constants."""
-        return self._criterion("log likelihood")
-
-    @property
-    def aic(self) -> float:
-        """Akaike's information criterion, of an ML fit."""
-        return self._criterion("AIC")
-
-    @property
-    def bic(self) -> float:
-        """The Bayesian information criterion, of an ML fit. It counts every visit and every outcome."""
-        return self._criterion("BIC")
-
-    @property
-    def draws(self) -> pd.DataFrame:
-        """Chain, draw and a column per parameter."""
-        chains, draws, _ = self.result.draws.shape
-        table = pd.DataFrame(self.result.draws.flatten(0, 1).numpy(), columns=self.result.names, copy=True)
-        table.insert(0, "draw", np.tile(np.arange(draws), chains))
-        table.insert(0, "chain", np.repeat(np.arange(chains), draws))
-        return table
-
-    def summary(self) -> pd.DataFrame:
-        """A row per parameter: mean, SD, quantiles and, for HMC, Monte Carlo error, ESS and R-hat.
-
-        For ML: the estimate as `mean`, its standard error as `sd`, its Wald interval, and `boundary`.
-        """
-        return self.result.summary.copy()
-
-    @cached_property
-    @isolated()
-    def _subject_effects(self) -> pd.DataFrame:
-        return subject_effects(self.result, self.cohort)
-
-    def subject_effects(self) -> pd.DataFrame:
-        """A row per subject: the posterior mean and 95% interval of each own effect, given marker and outcome."""
-        return keyed(self._subject_effects.copy())
-
-    @isolated()
-    def fitted(self) -> pd.DataFrame:
-        """A row per visit: the marker as modelled, the subject's own fitted curve and the population's."""
-        return keyed(fitted(self.result, self.cohort, self._subject_effects))
-
-    @isolated()
-    def within_covariance(
-        self, times: Sequence[Any] | None = None, at: Mapping[str, Any] | None = None, *, correlation: bool = False
-    ) -> pd.DataFrame:
-        """The covariance, or the correlation, of one subject's markers at `times`, over the population of subjects.
-
-        Other predictors stay at `at`, or else at their mean or reference level.
-        """
-        return keyed(covariance.within_covariance(self.result, times, at, correlation))
-
-    @isolated()
-    def icc(self, times: Sequence[Any] | None = None, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
-        """The intraclass correlation at `times`: the share of the marker's variance that lies between subjects."""
-        return keyed(covariance.intraclass_correlation(self.result, times, at))
-
-    @isolated()
-    def predict(
-        self,
-        visits: pd.DataFrame,
-        subjects: pd.DataFrame | None = None,
-        times: Times | None = None,
-        *,
-        horizon: float | None = None,
-    ) -> pd.DataFrame:
-        """Risks or expected outcomes for any subjects, from their marker history and covariates, never their outcome.
-
-        The interval is that of the risk given the history, from the posterior of the population's parameters.
-        A subject with a missing covariate gets NaN.
-
-        With `times`, there is a row per subject and time, which uses only the visits up to that time. It also
-        forecasts a new measurement there, on the scale of the marker formula's left side. `times` is a list;
-        or `"visits"`, for each subject's own; or a frame of ids, times and any other predictors of the marker
-        that change between visits, without which there is no forecast.
-
-        A survival risk runs from `since`, the time that the subject is known to have reached, to `by`. That is
-        `horizon` later, by default the cohort's median follow-up. `times` without a `horizon` give instead the
-        subject's survival curve from its last visit on.
-        """
-        return keyed(predict(self.result, visits, subjects, times, horizon))
-
-    @isolated()
-    def contrast(self, values: Mapping[str, tuple[Any, Any]], at: Mapping[str, Any] | None = None) -> pd.DataFrame:
-        """The first value of each predictor against its second, on the family's `scale`: median and 95% interval.
-
-        Other predictors stay at `at`, or else at their population mean or reference level. That matters only
-        under interactions.
-        """
-        return quoted(contrasts.contrast(self.result, values, at))
-
-    @isolated()
-    def effects(self, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
-        """A `contrast` for each predictor: one population SD above its mean, or each level against the reference."""
-        return quoted(contrasts.effects(self.result, at))
-
-    @isolated()
-    def effect_curve(self, predictor: str, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
-        """The linear predictor along one predictor against its population mean: posterior median and 95% band."""
-        return keyed(contrasts.effect_curve(self.result, predictor, at))
-
-    @isolated()
-    def check(self, table: str = "summary", *, seed: int = 0) -> pd.DataFrame:
-        """Posterior predictive checks.
-
-        `"summary"` has a row per check, with the probability that a replicate exceeds the data and whether it
-        passed; where a check cannot be made, `note` says why. `"subjects"` has each subject's chi-square discrepancy
-        p-value. `"marker"` has the density of the observed marker and of some replicates.
-        """
-        require_known("table", [table], ("summary", "subjects", "marker"))
-        if seed not in self._checks:
-            self._checks[seed] = posterior_checks(self.result, self.cohort, seed)
-        return keyed(getattr(self._checks[seed], table).copy())
-
-    @cached_property
-    @isolated()
-    def _loo(self) -> pd.DataFrame:
-        return pointwise_loo(self.result, self.cohort)
-
-    def loo(self, *, pointwise: bool = False) -> pd.DataFrame:
-        """The leave-one-subject-out expected log predictive density, in total or by subject.
-
-        `elpd` is of a subject's marker and outcome together, `elpd_outcome` of its outcome given its marker.
-        """
-        return keyed(self._loo.copy()) if pointwise else summarise_loo(self._loo)
-
-    @isolated()
-    def comparators(self, part: str | None = None) -> pd.DataFrame:
-        """The simpler methods' table on this fit's data and knots, with the fit's own rows first.
-
-        `part` is `"outcome"` for `JointModel.two_stage`, the default where there is an outcome, or `"marker"` for
-        `JointModel.population_mean`.
-        """
-        blueprint, data = self.result.blueprint, self.result.data
-        part = part or ("outcome" if blueprint.encoding.outcome else "marker")
-        require_known("part", [part], ("outcome", "marker"))
-        if part == "outcome":
-            table, subjects = two_stage(blueprint.encoding, self.cohort, blueprint.knots), data.with_outcome
-        else:
-            table = population_mean(blueprint.encoding, self.cohort, ("independence", "exchangeable"))
-            subjects = data.subjects - data.without_visits
-        own = self.summary().loc[table.index.unique("parameter").intersection(self.result.names, sort=False)]
-        own = own.rename(columns={"mean": "estimate", "sd": "se"}).assign(subjects=subjects)[table.columns]
-        return pd.concat([pd.concat({"joint": own}, names=table.index.names), table])
-
-    @isolated()
-    def simulate(
-        self, visits: pd.DataFrame, subjects: pd.DataFrame | None = None, *, seed: int | None = None
-    ) -> pd.DataFrame:
-        """A copy of `visits` with the marker and outcome of new subjects, drawn at one draw of the posterior."""
-        return keyed(simulate_fit(self.result, visits, subjects, seed))
 
     @isolated()
     def report(
@@ -244,37 +40,11 @@ class Fit:
         """
         write_text(path, render(self, individuals, labels))
 
-    @isolated()
-    def to_arviz(self, *, log_likelihood: bool | None = None, individuals: bool = False) -> Any:
-        """The draws and the sampler's statistics as ArviZ's container, a variable per parameter, with ÷ for any slash.
-
-        A fit that has its data adds each subject's log likelihood, for `arviz.loo`, at evenly thinned draws: fewer as
-        the cohort grows. `log_likelihood=False` leaves it out, and True computes it even above 800 MB. Subjects are
-        numbered by their row of `loo(pointwise=True)`, from 0; `individuals` gives their ids instead.
-        """
-        wanted = self.has_data if log_likelihood is None else log_likelihood
-        return to_arviz(self.result, self.cohort if wanted else None, bool(log_likelihood), individuals)
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit to one file, without any subject's rows, id or effects. `jv.load` reads it."""
         if Path(path).expanduser().is_file() and checkpoint.is_checkpoint(path):
             raise InputError(f"{path} is a checkpoint, which saving the fit there would destroy. Choose another path.")
         checkpoint.write(path, self.result)
-
-
-@isolated()
-def load(path: str | os.PathLike[str], visits: pd.DataFrame | None = None, subjects: pd.DataFrame | None = None) -> Fit:
-    """Open a saved fit. Give the data that it was fitted to for subject effects, checks and LOO."""
-    result = checkpoint.read(path)
-    if not isinstance(result, Result):
-        raise InputError(f"{path} is a checkpoint, not a saved fit. Resume it with model.fit(visits, checkpoint=path).")
-    if visits is None:
-        return Fit(result, None)
-    encoding = result.blueprint.encoding
-    tables = encoding.tables(visits, subjects, with_outcome=True)
-    if difference := data_difference(result.data.fingerprint, tables.fingerprint()):
-        raise InputError(f"{path} was fitted to other data: {difference}. For new subjects, use fit.predict(visits).")
-    return Fit(result, encoding.cohort(tables))
 
 
 def compare(fits: Mapping[str, Fit] | Sequence[Fit]) -> pd.DataFrame:

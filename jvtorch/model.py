@@ -11,27 +11,33 @@ from typing import Any, Literal
 import pandas as pd
 import torch
 
-from jvtorch import printing
-from jvtorch.analysis import comparators, description, validation
-from jvtorch.analysis.accuracy import accuracy
-from jvtorch.analysis.population_mean import population_mean
-from jvtorch.analysis.power_transform import power_sensitivity
-from jvtorch.analysis.predictive_checks import prior_checks
-from jvtorch.analysis.simulation import simulate_values
-from jvtorch.data.cohort import read_cohort
-from jvtorch.data.latent import check_latent_terms
-from jvtorch.data.specification import Specification
-from jvtorch.density.cohort_likelihood import Quadrature
+from jvtorch.analysis import description
+from jvtorch.analysis.checks.predictive import prior_checks
+from jvtorch.analysis.comparisons import comparators
+from jvtorch.analysis.comparisons.population_mean import population_mean
+from jvtorch.analysis.comparisons.power_transform import power_sensitivity
+from jvtorch.analysis.prediction import validation
+from jvtorch.analysis.prediction.accuracy import accuracy
+from jvtorch.analysis.simulation.frames import simulate_values
+from jvtorch.analysis.spreadsheets import keyed, quoted
+from jvtorch.data.reading import read_cohort
 from jvtorch.density.posterior import Posterior
-from jvtorch.density.prior_choices import parse_priors
 from jvtorch.density.pyro_models import full_model
 from jvtorch.errors import ConvergenceWarning, InputError, PriorWarning, require_known
 from jvtorch.fit import Fit
-from jvtorch.fitting import fit_frames
-from jvtorch.inference.devices import isolated
-from jvtorch.options import Options
-from jvtorch.pilot import prepare
-from jvtorch.spreadsheets import keyed, quoted
+from jvtorch.fitting.keeper import Keeper
+from jvtorch.fitting.options import Options
+from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.result import Result
+from jvtorch.fitting.run import fit_cohort
+from jvtorch.formulas.latent import check_latent_terms
+from jvtorch.formulas.specification import Specification
+from jvtorch.integrals.cohort_likelihood import Quadrature
+from jvtorch.joint.prior_choices import parse_priors
+from jvtorch.report import printing
+from jvtorch.runtime.devices import isolated
+from jvtorch.storage.checkpoint import read as read_saved
+from jvtorch.storage.resuming import FileKeeper, data_difference
 
 
 class JointModel:
@@ -150,7 +156,7 @@ class JointModel:
         checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
         **options: Any,
-    ) -> Fit:
+    ) -> Fit[JointModel]:
         """Fit the model. A fit that has not converged says so in a `ConvergenceWarning`.
 
         Parameters
@@ -179,8 +185,9 @@ class JointModel:
         """
         named = {"method": method, "device": device, "seed": seed, "chains": chains, "draws": draws}
         settings = Options.from_mapping(named | {"checkpoint": checkpoint, "progress": progress} | options)
-        result, cohort = fit_frames(self.specification, visits, subjects, settings)
-        fit = Fit(result, cohort)
+        keeper = Keeper(settings) if checkpoint is None else FileKeeper(settings)
+        result, cohort = fit_cohort(*isolated()(read_cohort)(self.specification, visits, subjects), keeper)
+        fit = Fit(result, cohort, self)
         if not fit.converged:
             warnings.warn(printing.verdict(result), ConvergenceWarning, stacklevel=2)
         for note in isolated()(printing.cautions)(result):
@@ -277,7 +284,7 @@ class JointModel:
         """The data's scale and event rate beside those of cohorts drawn from the prior. See `Fit.check`."""
         require_known("table", [table], ("summary", "marker"))
         encoding, cohort = read_cohort(self.specification, visits, subjects)
-        return keyed(getattr(prior_checks(prepare(encoding, cohort)[0], cohort, seed), table))
+        return keyed(getattr(prior_checks(encoding, cohort, seed), table))
 
     @isolated()
     def simulate(
@@ -318,3 +325,21 @@ class JointModel:
         return partial(
             full_model, reduced.structure, blueprint.prior(), padded, reduced.subjects.ready()
         ), blueprint.names
+
+
+@isolated()
+def load(
+    path: str | os.PathLike[str], visits: pd.DataFrame | None = None, subjects: pd.DataFrame | None = None
+) -> Fit[JointModel]:
+    """Open a saved fit. Give the data that it was fitted to for subject effects, checks and LOO."""
+    result = read_saved(path)
+    if not isinstance(result, Result):
+        raise InputError(f"{path} is a checkpoint, not a saved fit. Resume it with model.fit(visits, checkpoint=path).")
+    encoding = result.blueprint.encoding
+    model = JointModel(**encoding.model.arguments())
+    if visits is None:
+        return Fit(result, None, model)
+    tables = encoding.tables(visits, subjects, with_outcome=True)
+    if difference := data_difference(result.data.fingerprint, tables.fingerprint()):
+        raise InputError(f"{path} was fitted to other data: {difference}. For new subjects, use fit.predict(visits).")
+    return Fit(result, encoding.cohort(tables), model)

@@ -19,12 +19,12 @@ import torch
 from tqdm.auto import tqdm
 
 from jvtorch.data.frames import indexed_columns
-from jvtorch.data.latent import is_latent_factor, knot_setting
 from jvtorch.errors import InputError
+from jvtorch.fitting.options import MOST_SEED, Options, require_count
+from jvtorch.formulas.latent import is_latent_factor, knot_setting
 from jvtorch.model import JointModel
-from jvtorch.options import MOST_SEED, Options, require_count
-from jvtorch.resuming import exclusive, model_settings
-from jvtorch.storage import write_text
+from jvtorch.storage.files import write_text
+from jvtorch.storage.resuming import exclusive, model_settings
 
 TABLE, IDENTITY, REPLICATES = "study.csv", "study.json", "replicates"
 MOST_REPLICATES = 100_000  # over all sizes

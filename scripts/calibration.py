@@ -16,12 +16,12 @@ from scipy.stats import chisquare
 from tqdm import tqdm
 
 import jvtorch as jv
-from jvtorch.analysis.simulator import Simulator, seeded
-from jvtorch.blueprint import Blueprint
-from jvtorch.data.cohort import read_cohort
-from jvtorch.fitting import fit_frozen
-from jvtorch.options import Options
-from jvtorch.pilot import prepare
+from jvtorch.analysis.simulation.simulator import Simulator, seeded
+from jvtorch.data.reading import read_cohort
+from jvtorch.fitting.blueprint import Blueprint
+from jvtorch.fitting.options import Options
+from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.run import fit_frozen
 
 BINS = 10
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import pandas as pd
 
 import jvtorch as jv
-from jvtorch.data.cohort import read_cohort
-from jvtorch.density.prior_choices import group_of
-from jvtorch.pilot import prepare
+from jvtorch.data.reading import read_cohort
+from jvtorch.fitting.pilot import prepare
+from jvtorch.joint.prior_choices import group_of
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "tests/references"

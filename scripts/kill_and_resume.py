@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import jvtorch as jv
-from jvtorch import checkpoint
+from jvtorch.storage import checkpoint
 
 CONFIG = """
 [data]

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 import jvtorch as jv
-from jvtorch.checkpoint import FORMAT_VERSION
+from jvtorch.storage.checkpoint import FORMAT_VERSION
 
 FOLDER = Path(__file__).resolve().parent.parent / "tests/formats" / str(FORMAT_VERSION)
 MODEL = jv.JointModel(

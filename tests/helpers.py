@@ -4,10 +4,10 @@ import torch
 from scipy import stats
 
 import jvtorch as jv
-from jvtorch.analysis.chunks import map_effects
-from jvtorch.data.cohort import read_cohort
+from jvtorch.data.reading import read_cohort
 from jvtorch.density.posterior import Posterior
-from jvtorch.pilot import prepare
+from jvtorch.fitting.pilot import prepare
+from jvtorch.integrals.chunks import map_effects
 
 MODEL = jv.JointModel("id", "y ~ t + sex", random="t", outcome="w ~ b0 + b1 + variance + age", correlate="coefficients")
 

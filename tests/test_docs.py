@@ -6,7 +6,7 @@ import pytest
 from conftest import ROOT
 
 import jvtorch as jv
-from jvtorch.cli import main
+from jvtorch.cli.main import main
 
 PAGES = [
     path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in path.read_text()

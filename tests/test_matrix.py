@@ -6,9 +6,12 @@ import pytest
 from helpers import quick
 
 import jvtorch as jv
-from jvtorch.analysis import chunks, predictive_checks, risks, subject_effects
+from jvtorch.analysis import subject_effects
+from jvtorch.analysis.checks import predictive as predictive_checks
+from jvtorch.analysis.prediction import risks
 from jvtorch.examples import CASES, cohort
 from jvtorch.inference import svi
+from jvtorch.integrals import chunks
 from jvtorch.report import page
 
 MODELS = {name: (name, case.model) for name, case in CASES.items()} | {

@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_matches
 
 import jvtorch as jv
-from jvtorch.cli import main
+from jvtorch.cli.main import main
 
 CASES = ["paper_simulation", "paquid_dementia"]
 CASES += [pytest.param(case, marks=pytest.mark.slow) for case in ("hrs_like", "hrs_like_vague")]

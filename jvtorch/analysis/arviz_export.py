@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 lazy import arviz
 
-from jvtorch.analysis.loo import subject_log_likelihood
+from jvtorch.analysis.comparisons.loo import subject_log_likelihood
 from jvtorch.data.cohort import Cohort
-from jvtorch.result import Result
+from jvtorch.fitting.result import Result
 
 # Of the log likelihood, in draws times subjects: what thinning aims at, and the most to compute unasked (800 MB).
 USUAL_ENTRIES, MOST_ENTRIES = 1_000_000, 100_000_000

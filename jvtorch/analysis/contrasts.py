@@ -10,11 +10,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.data import columns
-from jvtorch.data.specification import VARIANCE_NAMES, is_latent
-from jvtorch.data.syntax import variables
 from jvtorch.errors import InputError, require_known
-from jvtorch.result import Result
+from jvtorch.fitting.result import Result
+from jvtorch.formulas.terms import VARIANCE_NAMES, is_latent, variables
+from jvtorch.values import columns
 
 POWERS = {"variance": 1.0, "sd": 0.5}  # of the variance
 CURVE_POINTS = 80

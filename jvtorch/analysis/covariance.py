@@ -8,13 +8,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.covariance_design import grid_slots
-from jvtorch.data import columns
 from jvtorch.data.cohort import Encoding
-from jvtorch.data.syntax import variables
-from jvtorch.density.parameters import Population
 from jvtorch.errors import InputError, require_known
-from jvtorch.result import Result
+from jvtorch.fitting.covariance_design import grid_slots
+from jvtorch.fitting.result import Result
+from jvtorch.formulas.terms import variables
+from jvtorch.joint.parametrisation import Population
+from jvtorch.values import columns
 
 DRAWS, MOST_TIMES = 2000, 100
 

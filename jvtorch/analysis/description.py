@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from jvtorch.analysis.occasions import NO_ORDER, Occasions, stand_in
-from jvtorch.data import columns
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.data.tables import Tables, visit_columns
-from jvtorch.disclosure import LEAST_CELL, count_subjects, holders, rests_on_few
 from jvtorch.errors import DataWarning, InputError
-from jvtorch.options import require_count
+from jvtorch.fitting.options import require_count
+from jvtorch.values import columns
+from jvtorch.values.disclosure import LEAST_CELL, count_subjects, holders, rests_on_few
 
 MOST_WAVES, MOST_GIVEN_WAVES = 12, 100
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from jvtorch.blueprint import Blueprint
 from jvtorch.data.cohort import Cohort
-from jvtorch.density.reduction import RANK_TOLERANCE, length_blocks
-from jvtorch.density.series import pad
+from jvtorch.fitting.blueprint import Blueprint
+from jvtorch.markers.reduction import RANK_TOLERANCE, length_blocks
+from jvtorch.markers.series import pad
 
 
 class SubjectRegression:

@@ -5,11 +5,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.analysis.chunks import enough, map_effects
 from jvtorch.data.cohort import Cohort
 from jvtorch.data.ordering import sort_rows
-from jvtorch.density.parameters import Population
-from jvtorch.result import Result
+from jvtorch.fitting.result import Result
+from jvtorch.integrals.chunks import enough, map_effects
+from jvtorch.joint.parametrisation import Population
 
 POPULATION_DRAWS, EFFECT_DRAWS = 50, 800
 

@@ -1,1 +1,1 @@
-"""Files and formulas to a cohort of tensors."""
+"""Files and frames to a cohort of tensors."""

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 lazy from scipy.linalg import qr
 
-from jvtorch.data.design import Design
-from jvtorch.data.syntax import Term, variables
+from jvtorch.formulas.design import Design
+from jvtorch.formulas.terms import Term, variables
 
 LEAST_GROUPS, GROUPS_PER_COLUMN, LEAST_GROUP_SIZE = 32, 4, 5
 RANK_TOLERANCE = 1e-10

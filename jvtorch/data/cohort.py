@@ -7,18 +7,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.data import columns
 from jvtorch.data.average_visit import AverageVisit
-from jvtorch.data.design import Design, learn_response
 from jvtorch.data.effect_covariates import EffectCovariates
-from jvtorch.data.latent import check_latent_terms, placeholders, with_placeholders
-from jvtorch.data.outcomes import OutcomeCoding
-from jvtorch.data.specification import Specification, source_column
-from jvtorch.data.syntax import variables
+from jvtorch.data.responses import OutcomeCoding
 from jvtorch.data.tables import Tables, tidy_tables
-from jvtorch.disclosure import LEAST_CELL, round_quantiles, typical_times
 from jvtorch.errors import InputError
-lazy from jvtorch.data.plausibility import check_data
+from jvtorch.formulas.design import Design, learn_response
+from jvtorch.formulas.latent import check_latent_terms, placeholders, with_placeholders
+from jvtorch.formulas.specification import Specification
+from jvtorch.formulas.terms import source_column, variables
+from jvtorch.values import columns
+from jvtorch.values.disclosure import LEAST_CELL, round_quantiles, typical_times
 
 MAX_RANDOM_TERMS = 12
 MOST_TIMES = 10
@@ -219,16 +218,11 @@ class Encoding:
         return Cohort(tables, *tensors, *averages)
 
 
-def read_cohort(
-    model: Specification, visits: pd.DataFrame, subjects: pd.DataFrame | None, check: bool = True
-) -> tuple[Encoding, Cohort]:
-    """Tidy and encode a model's first data. `check` is false for a design to simulate, and for data read before."""
+def encode_cohort(model: Specification, visits: pd.DataFrame, subjects: pd.DataFrame | None) -> tuple[Encoding, Cohort]:
+    """Tidy and encode a model's first data."""
     tables = tidy_tables(model, visits, subjects, model.subject_variables)
     encoding = Encoding.learn(model, tables)
-    cohort = encoding.cohort(tables)
-    if check:
-        check_data(model, cohort, visits)
-    return encoding, cohort
+    return encoding, encoding.cohort(tables)
 
 
 def _summarise(column: pd.Series) -> dict[str, float]:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jvtorch.data.design import Design
-from jvtorch.data.specification import Specification
-from jvtorch.data.syntax import Term, variables
 from jvtorch.data.tables import Tables
 from jvtorch.errors import InputError
+from jvtorch.formulas.design import Design
+from jvtorch.formulas.specification import Specification
+from jvtorch.formulas.terms import Term, variables
 
 NO_VARIANCE = 1e-12  # an eigenvalue of a correlation matrix
 COPY_SHARE = 0.9

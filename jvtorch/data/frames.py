@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from jvtorch.data import columns
 from jvtorch.data.picks import Readings, spread
-from jvtorch.data.specification import Specification
 from jvtorch.data.subject_ids import match_ids
 from jvtorch.errors import InputError, unknown
+from jvtorch.formulas.specification import Specification
+from jvtorch.values import columns
 
 TOTALS = r"\s*(grand |sub)?(totals?|sum|mean|average):?\s*"
 SHARED_IDS = "If different people share an id, as when each site counts from 1, join the site to the id."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jvtorch.threads import in_threads
+from jvtorch.runtime.threads import in_threads
 
 BLOCK_ROWS = 16_384
 

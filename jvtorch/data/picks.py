@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jvtorch.data import columns
 from jvtorch.errors import InputError
+from jvtorch.values import columns
 
 
 class Readings(NamedTuple):

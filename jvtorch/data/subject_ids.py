@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from jvtorch.data import columns
 from jvtorch.errors import InputError
+from jvtorch.values import columns
 
 
 def match_subjects(ids: pd.Index, given: pd.Series) -> np.ndarray:

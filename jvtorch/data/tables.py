@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from jvtorch.data import columns
 from jvtorch.data.frames import Frames
 from jvtorch.data.ordering import sort_rows
-from jvtorch.data.outcomes import read_follow_up
 from jvtorch.data.picks import Readings
-from jvtorch.data.specification import PICK, Specification, is_latent, source_column
-from jvtorch.data.syntax import variables
+from jvtorch.data.responses import read_follow_up
 from jvtorch.errors import InputError
+from jvtorch.formulas.specification import Specification
+from jvtorch.formulas.terms import PICK, is_latent, source_column, variables
+from jvtorch.values import columns
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Priors, outcome families, the subject integral and the two Pyro models. Tensors only."""
+"""The posterior, and the Pyro models."""

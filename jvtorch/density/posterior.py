@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jvtorch.density.cohort_likelihood import CohortLikelihood, Quadrature
-from jvtorch.density.parameters import Population
-from jvtorch.density.prior import Prior
 from jvtorch.density.pyro_models import collapsed_model
-from jvtorch.density.replay import Replayed
-from jvtorch.density.series import Subjects
-from jvtorch.density.shards import cohort_likelihood
-from jvtorch.density.structure import Structure
-from jvtorch.tensors import list_tensors, map_tensors, to_device
+from jvtorch.integrals.cohort_likelihood import CohortLikelihood, Quadrature
+from jvtorch.integrals.shards import cohort_likelihood
+from jvtorch.integrals.structure import Structure
+from jvtorch.joint.parametrisation import Population
+from jvtorch.joint.prior import Prior
+from jvtorch.markers.series import Subjects
+from jvtorch.runtime.replay import Replayed
+from jvtorch.runtime.tensors import list_tensors, map_tensors, to_device
 
 # Nodes, placement steps and precision, from the cheapest rule to the last resort.
 LADDER = (

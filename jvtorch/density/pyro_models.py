@@ -8,14 +8,14 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from jvtorch.density.correlations import triangular_factor
-from jvtorch.density.integral import LOG_TWO_PI, Integrand
-from jvtorch.density.parameters import Parametrisation, Population
-from jvtorch.density.prior import Prior
-from jvtorch.density.quadrature import stretched_rule
-from jvtorch.density.series import Subjects
-from jvtorch.density.structure import Structure
-from jvtorch.density.traits import Traits
+from jvtorch.effects.traits import Traits
+from jvtorch.integrals.integrand import LOG_TWO_PI, Integrand
+from jvtorch.integrals.quadrature import stretched_rule
+from jvtorch.integrals.structure import Structure
+from jvtorch.joint.parametrisation import Parametrisation, Population
+from jvtorch.joint.prior import Prior
+from jvtorch.markers.series import Subjects
+from jvtorch.parameters.correlations import triangular_factor
 
 ENTRY_NODES = 47
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from jvtorch.inference.target import Gaussian, Target, normal_noise, uniform_noise
 from jvtorch.inference.transport import Transport, make_bends, unbent_weights
-from jvtorch.tensors import map_tensors
+from jvtorch.runtime.tensors import map_tensors
 
 PARTICLES = 8
 BEND_DAMPING = 2.0  # the bends' weights move this many times slower than the rest

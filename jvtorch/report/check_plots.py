@@ -8,22 +8,25 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from jvtorch.analysis.accuracy import read_pairs, weighted_mean
-from jvtorch.analysis.check_table import LEAST_PILE, PILES
+from jvtorch.analysis.analysed import Analysed
+from jvtorch.analysis.checks.outcome import DECILE, KAPLAN_MEIER
+from jvtorch.analysis.checks.predictive import prior_checks
+from jvtorch.analysis.checks.table import LEAST_PILE, PILES
 from jvtorch.analysis.occasions import stand_in
-from jvtorch.analysis.outcome_checks import DECILE, KAPLAN_MEIER
-from jvtorch.data.cohort import Cohort, read_cohort
-from jvtorch.disclosure import LEAST_CELL, holders
+from jvtorch.analysis.prediction.accuracy import read_pairs, weighted_mean
+from jvtorch.data.cohort import Cohort
+from jvtorch.data.reading import read_cohort
 from jvtorch.errors import require_known
+from jvtorch.formulas.specification import Specified
 from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, histogram, name_axes, panels, plain
 from jvtorch.report.withheld import Withheld
-lazy from jvtorch.fit import Fit
-lazy from jvtorch.model import JointModel
+from jvtorch.runtime.devices import isolated
+from jvtorch.values.disclosure import LEAST_CELL, holders
 
 TRACE_POINTS, TRACE_CHAINS = 250, 8
 
 
-def traces(fit: Fit, parameters: Sequence[str] | None = None) -> Figure:
+def traces(fit: Analysed, parameters: Sequence[str] | None = None) -> Figure:
     """Each parameter's draws in order, a colour per chain, thinned for display."""
     names = fit.result.names
     parameters = names if parameters is None else [parameters] if isinstance(parameters, str) else parameters
@@ -79,7 +82,9 @@ def _against_replicates(axis: Axes, table: pd.DataFrame) -> None:
     axis.set(xlim=(-4.6, 4.6), ylim=(len(table) - 0.5, -0.5))
 
 
-def checks(fit: Fit, *, seed: int = 0, individuals: bool = True, labels: Mapping[str, str] | None = None) -> Figure:
+def checks(
+    fit: Analysed, *, seed: int = 0, individuals: bool = True, labels: Mapping[str, str] | None = None
+) -> Figure:
     """The marker against replicates, each check, the subjects' p-values, the outcome by decile, and Kaplan-Meier.
 
     Without `individuals`, whatever rests on under five subjects is left out.
@@ -115,8 +120,9 @@ def _in_bands(axis: Axes, places: np.ndarray, table: pd.DataFrame) -> None:
     axis.legend(loc="upper left" if rising else "lower left", fontsize=7, frameon=False)
 
 
+@isolated()
 def prior_check(
-    model: JointModel,
+    model: Specified,
     visits: pd.DataFrame,
     subjects: pd.DataFrame | None = None,
     *,
@@ -124,10 +130,11 @@ def prior_check(
     labels: Mapping[str, str] | None = None,
 ) -> Figure:
     """The data against cohorts drawn from the prior."""
-    names = Names(read_cohort(model.specification, visits, subjects, check=False)[0], labels)
+    encoding, cohort = read_cohort(model.specification, visits, subjects)
+    found = prior_checks(encoding, cohort, seed)
     figure, axes = panels(2, size=(5.6, 3.4), left=1.6)
-    _overlay(axes[0], model.check_priors(visits, subjects, table="marker", seed=seed), names.marker, "from the prior")
-    _against_replicates(axes[1], model.check_priors(visits, subjects, seed=seed))
+    _overlay(axes[0], found.marker, Names(encoding, labels).marker, "from the prior")
+    _against_replicates(axes[1], found.summary)
     name_axes(axes[1], title="The data against the prior (orange: failed)")
     return figure
 

@@ -11,12 +11,13 @@ from matplotlib.figure import Figure
 
 from jvtorch.analysis.description import read_waves
 from jvtorch.analysis.occasions import NO_ORDER
-from jvtorch.data.cohort import Cohort, Encoding, read_cohort
-from jvtorch.disclosure import holders
+from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.data.reading import read_cohort
 from jvtorch.errors import InputError
-from jvtorch.options import require_count
+from jvtorch.fitting.options import require_count
+from jvtorch.formulas.specification import Specified
 from jvtorch.report.style import BLUE, Names, name_axes, panels, plain
-lazy from jvtorch.model import JointModel
+from jvtorch.values.disclosure import holders
 
 MOST_PATTERNS = 15
 
@@ -55,7 +56,7 @@ def trajectory(axis: Axes, time: np.ndarray, values: np.ndarray, **style: Any) -
 
 
 def spaghetti(
-    model: JointModel,
+    model: Specified,
     visits: pd.DataFrame,
     subjects: pd.DataFrame | None = None,
     *,
@@ -93,7 +94,7 @@ def draw_spaghetti(
 
 
 def missingness(
-    model: JointModel,
+    model: Specified,
     visits: pd.DataFrame,
     subjects: pd.DataFrame | None = None,
     *,

@@ -8,23 +8,23 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from jvtorch.analysis.analysed import Analysed
 from jvtorch.analysis.contrasts import Contrasts
 from jvtorch.analysis.contrasts import effects as effects_table
-from jvtorch.data.columns import label
-from jvtorch.data.specification import is_latent
 from jvtorch.data.subject_ids import match_subjects
-from jvtorch.disclosure import round_quantiles
 from jvtorch.errors import InputError
+from jvtorch.formulas.terms import is_latent
 from jvtorch.report.data_plots import sample_by_outcome, time_axis, trajectory
 from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, histogram, name_axes, panels, plain
-lazy from jvtorch.fit import Fit
+from jvtorch.values.columns import label
+from jvtorch.values.disclosure import round_quantiles
 
 RUG_TICKS = 200
 MOST_PANELS = 24
 CURVE_TIMES = 25
 
 
-def subject_effects(fit: Fit, *, tails: bool = True, labels: Mapping[str, str] | None = None) -> Figure:
+def subject_effects(fit: Analysed, *, tails: bool = True, labels: Mapping[str, str] | None = None) -> Figure:
     """Histograms of the subjects' posterior mean effects, with any knots.
 
     Without `tails`, the extremes and any bar of under five subjects are left out.
@@ -54,7 +54,7 @@ def subject_effects(fit: Fit, *, tails: bool = True, labels: Mapping[str, str] |
 
 
 def fitted(
-    fit: Fit,
+    fit: Analysed,
     ids: Sequence[Any] | None = None,
     *,
     per_group: int = 4,
@@ -95,7 +95,7 @@ def _panel_count(members: Sized) -> int:
 
 
 def effects(
-    fit: Fit,
+    fit: Analysed,
     predictors: Sequence[str] | None = None,
     *,
     at: Mapping[str, Any] | None = None,
@@ -146,7 +146,7 @@ def effects(
     return figure
 
 
-def forest(fit: Fit, *, labels: Mapping[str, str] | None = None) -> Figure:
+def forest(fit: Analysed, *, labels: Mapping[str, str] | None = None) -> Figure:
     """`fit.effects()` as a forest plot."""
     table, names = effects_table(fit.result, None).iloc[::-1], Names(fit.result.blueprint.encoding, labels)
     is_ratio = "ratio" in table
@@ -173,7 +173,7 @@ def forest(fit: Fit, *, labels: Mapping[str, str] | None = None) -> Figure:
 
 
 def risk_history(
-    fit: Fit,
+    fit: Analysed,
     visits: pd.DataFrame,
     subjects: pd.DataFrame | None = None,
     *,
@@ -191,7 +191,7 @@ def risk_history(
 
 
 def survival(
-    fit: Fit,
+    fit: Analysed,
     visits: pd.DataFrame,
     subjects: pd.DataFrame | None = None,
     *,

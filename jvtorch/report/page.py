@@ -9,20 +9,19 @@ from html import escape
 import pandas as pd
 from matplotlib.figure import Figure
 
-import jvtorch
-from jvtorch import printing
-from jvtorch.analysis.comparators import PER_SD
+from jvtorch.analysis.analysed import Analysed
+from jvtorch.analysis.comparisons.comparators import PER_SD
 from jvtorch.analysis.contrasts import Contrasts, effects
 from jvtorch.analysis.covariance import lacking_columns
 from jvtorch.analysis.description import describe, waves, without_wave
 from jvtorch.analysis.occasions import stand_in
-from jvtorch.disclosure import LEAST_CELL
 from jvtorch.errors import DataWarning
-from jvtorch.report import plots
+from jvtorch.report import plots, printing
 from jvtorch.report.data_plots import draw_missingness, draw_spaghetti
 from jvtorch.report.style import Names
 from jvtorch.report.withheld import Withheld
-lazy from jvtorch.fit import Fit
+from jvtorch.values.disclosure import LEAST_CELL
+from jvtorch.version import __version__
 
 MOST_TRACES = 48
 STYLE = """
@@ -64,7 +63,7 @@ def _image(figure: Figure, description: str) -> str:
     )
 
 
-def render(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> str:
+def render(fit: Analysed, individuals: bool, labels: Mapping[str, str] | None) -> str:
     """The page."""
     names = Names(fit.result.blueprint.encoding, labels)
     title = escape(f"The variability of {names.marker}" + f", and {names.outcome}" * bool(names.outcome))
@@ -75,14 +74,14 @@ def render(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> str
         parts.append(
             _text(f"Under {LEAST_CELL} subjects have visits, so only individuals=True shows the results.", "note")
         )
-    parts.append(_text(f"Written by jvtorch {jvtorch.__version__}."))
+    parts.append(_text(f"Written by jvtorch {__version__}."))
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}"><title>{title}</title>'
     head += f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{STYLE}</style>'
     return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"
 
 
-def _sections(fit: Fit, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
+def _sections(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
     result, encoding = fit.result, fit.result.blueprint.encoding
     summary = withheld.rows(result.summary)
     parts = [
@@ -110,7 +109,7 @@ def _sections(fit: Fit, withheld: Withheld, labels: Mapping[str, str] | None) ->
     return [*parts, _heading("Checks"), _text("The checks need the data. Open the fit with jv.load(path, visits).")]
 
 
-def _privacy(fit: Fit, withheld: Withheld) -> str:
+def _privacy(fit: Analysed, withheld: Withheld) -> str:
     if withheld.individuals:
         return "This page shows values of single subjects."
     if not fit.has_data:
@@ -119,7 +118,7 @@ def _privacy(fit: Fit, withheld: Withheld) -> str:
     return f"Whatever rests on under {LEAST_CELL} subjects is left out{parameters}. individuals=True shows it."
 
 
-def _failed_checks(fit: Fit, withheld: Withheld) -> str:
+def _failed_checks(fit: Analysed, withheld: Withheld) -> str:
     failed = fit.check().query("not passed") if fit.has_data else []
     if not len(failed):
         return ""
@@ -128,7 +127,7 @@ def _failed_checks(fit: Fit, withheld: Withheld) -> str:
     return f"The model does not reproduce the data in: {'; '.join(names)}. See the checks below."
 
 
-def _covariance(fit: Fit, withheld: Withheld) -> list[str]:
+def _covariance(fit: Analysed, withheld: Withheld) -> list[str]:
     encoding = fit.result.blueprint.encoding
     if lacking_columns(encoding) or (encoding.time and not encoding.typical_times):
         return []
@@ -151,7 +150,7 @@ def _covariance(fit: Fit, withheld: Withheld) -> list[str]:
     ]
 
 
-def _effects(fit: Fit, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
+def _effects(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
     contrasts, individuals = Contrasts(fit.result), withheld.individuals
     if not contrasts.predictors:
         return []
@@ -214,7 +213,7 @@ def _comparators(table: pd.DataFrame, individuals: bool) -> list[str]:
     return parts
 
 
-def _data(fit: Fit, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
+def _data(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
     encoding, individuals, rows = fit.result.blueprint.encoding, withheld.individuals, printing.data_rows(fit.result)
     if not individuals:
         rows.pop("knots of the baseline", None)  # each is close to one subject's time
@@ -237,7 +236,7 @@ def _data(fit: Fit, withheld: Withheld, labels: Mapping[str, str] | None) -> lis
     return parts
 
 
-def _subjects(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
+def _subjects(fit: Analysed, individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
     if not fit.result.blueprint.effect_names:
         return []
     parts = [
@@ -251,7 +250,7 @@ def _subjects(fit: Fit, individuals: bool, labels: Mapping[str, str] | None) -> 
     return parts + ([_image(plots.fitted(fit, labels=labels), "Observed and fitted markers")] if individuals else [])
 
 
-def _checks(fit: Fit, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
+def _checks(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
     table = withheld.checks(fit.check())
     verdicts = table["passed"].map({True: "passed", False: "FAILED"}).fillna("not checked")
     return [

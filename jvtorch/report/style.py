@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from jvtorch.data.cohort import Encoding
-from jvtorch.density.families import FAMILIES
-from jvtorch.disclosure import LEAST_CELL
+from jvtorch.outcomes.table import FAMILIES
+from jvtorch.values.disclosure import LEAST_CELL
 
 BLUE, ORANGE, GREY, INK = "#2166ac", "#c8551b", "#9aa3ab", "#222222"
 SUBJECTS_PER_BAR = 15  # on average, in a histogram that is to be shared

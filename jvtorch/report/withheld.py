@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from jvtorch.analysis.outcome_checks import DECILE, KAPLAN_MEIER
-from jvtorch.data.columns import as_labels
-from jvtorch.data.design import Design
-from jvtorch.data.latent import placeholders
-from jvtorch.data.syntax import variables
-from jvtorch.disclosure import LEAST_CELL, holders, rests_on_few
-lazy from jvtorch.fit import Fit
+from jvtorch.analysis.analysed import Analysed
+from jvtorch.analysis.checks.outcome import DECILE, KAPLAN_MEIER
+from jvtorch.formulas.design import Design
+from jvtorch.formulas.latent import placeholders
+from jvtorch.formulas.terms import variables
+from jvtorch.values.columns import as_labels
+from jvtorch.values.disclosure import LEAST_CELL, holders, rests_on_few
 
 DECILES = 10
 
@@ -23,7 +23,7 @@ class Withheld:
     All but the classes' sizes are known only from the data.
     """
 
-    def __init__(self, fit: Fit, individuals: bool) -> None:
+    def __init__(self, fit: Analysed, individuals: bool) -> None:
         result, encoding = fit.result, fit.result.blueprint.encoding
         self.individuals, self.with_outcome = individuals, result.data.with_outcome
         self.has_rare_class = not individuals and min(result.data.classes, default=LEAST_CELL) < LEAST_CELL
@@ -54,7 +54,7 @@ class Withheld:
         if encoding.covariates:
             self._outcome(fit, encoding.covariates)
 
-    def _outcome(self, fit: Fit, design: Design) -> None:
+    def _outcome(self, fit: Analysed, design: Design) -> None:
         known = fit.cohort.outcome.isfinite().numpy()
         subjects, owner = fit.cohort.tables.subjects[known], np.flatnonzero(known)
         self.predictors = set(_rare_predictors(design, subjects, owner))

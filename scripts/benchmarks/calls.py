@@ -15,8 +15,8 @@ import torch
 
 import jvtorch as jv
 from benchmarks.common import QUIET, SHARED, Meter, paper_cohort, peak_megabytes, show, write_config
-from jvtorch.data.cohort import read_cohort
-from jvtorch.density.compiled import cache_directory
+from jvtorch.data.reading import read_cohort
+from jvtorch.runtime.compiled import cache_directory
 
 MODEL = jv.examples.PAPER_MODEL
 GROWTH_TARGET = 12  # times the time, for ten times the subjects

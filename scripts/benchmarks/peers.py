@@ -32,7 +32,7 @@ def measure_jvtorch(case: str, path: str, draws: int) -> None:
     """Print one fit's figures as JSON."""
     import arviz_stats.base  # noqa: F401
 
-    from jvtorch.density import cohort_likelihood
+    from jvtorch.integrals import cohort_likelihood
 
     compile_kernel, compiling = cohort_likelihood.compiled_kernel, []
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jvtorch.data import columns
 from jvtorch.data.cohort import Cohort
-from jvtorch.data.specification import Specification
 from jvtorch.errors import InputError
+from jvtorch.formulas.specification import Specification
+from jvtorch.values import columns
 
 LEAST_COUNT = 10  # fewer subjects or visits than this show no pattern
 LEAST_COVERED = 0.1  # of follow-up; years read as months cover a twelfth at most

@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 
 from jvtorch.data.cohort import Cohort
-from jvtorch.data.columns import label
 from jvtorch.data.frames import CHANGING_COVARIATES
 from jvtorch.data.picks import Readings
-from jvtorch.data.specification import Specification, source_column
 from jvtorch.errors import InputError
+from jvtorch.formulas.specification import Specification
+from jvtorch.formulas.terms import source_column
+from jvtorch.values.columns import label
 
 ROUNDING = 1e-3  # of the median follow-up: a visit this close to entry is the entry visit
 

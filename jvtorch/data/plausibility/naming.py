@@ -6,8 +6,8 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
-from jvtorch.data.columns import label
 from jvtorch.data.tables import Tables
+from jvtorch.values.columns import label
 
 MOST_NAMED = 8
 

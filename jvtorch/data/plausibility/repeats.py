@@ -8,9 +8,9 @@ lazy from scipy.special import pdtrc
 
 from jvtorch.data.cohort import Cohort
 from jvtorch.data.plausibility.naming import name_rows
-from jvtorch.data.specification import Specification
 from jvtorch.data.tables import Tables
 from jvtorch.errors import InputError
+from jvtorch.formulas.specification import Specification
 
 LEAST_CASES = 20
 SAMPLED_VISITS = 20_000

@@ -10,7 +10,7 @@ from jvtorch.data.cohort import Cohort
 from jvtorch.data.frames import SHARED_IDS
 from jvtorch.data.plausibility.naming import name_subjects
 from jvtorch.data.plausibility.repeats import SAMPLED_VISITS, codes
-from jvtorch.data.specification import Specification
+from jvtorch.formulas.specification import Specification
 
 LEAST_PAIRS = 10
 BLOCK_GAP = 20  # rows of other subjects

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from jvtorch.data import columns
 from jvtorch.data.cohort import Cohort
 from jvtorch.data.plausibility.naming import listed, name_rows, name_subjects
-from jvtorch.data.specification import Specification
+from jvtorch.formulas.specification import Specification
+from jvtorch.values import columns
 
 _REPEATED = [int(digit * length) for digit in "789" for length in range(2, 9)]
 _NINES = [10**length - less for length in range(2, 9) for less in (2, 3)] + [99.9, 99.99, 999.9, 999.99, 9999.9]

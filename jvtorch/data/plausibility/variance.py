@@ -3,9 +3,9 @@
 import torch
 
 from jvtorch.data.cohort import Cohort
-from jvtorch.data.specification import Specification
-from jvtorch.density.series import pad
 from jvtorch.errors import InputError
+from jvtorch.formulas.specification import Specification
+from jvtorch.markers.series import pad
 
 
 def require_variance(model: Specification, cohort: Cohort) -> None:

@@ -1,0 +1,1 @@
+"""A fit beside other models and simpler methods."""

@@ -1,0 +1,146 @@
+"""The two-stage fits and the summary measures that the joint model is compared with."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from jvtorch.analysis.least_squares import SubjectRegression
+from jvtorch.analysis.occasions import NO_ORDER, Occasions
+from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.errors import DataWarning, InputError
+from jvtorch.fitting.blueprint import Blueprint
+from jvtorch.fitting.pilot import MarkerMode, fit_marker, scale_outcome
+from jvtorch.fitting.wald import NORMAL_QUANTILE
+from jvtorch.integrals.chunks import map_effects
+from jvtorch.joint.parametrisation import Population
+from jvtorch.outcomes.regressions import regress
+
+COLUMNS = ["estimate", "se", "2.5%", "97.5%", "subjects"]
+PER_SD = ", per SD"
+MODE_SUBJECTS = 20_000  # more would not move the empirical Bayes estimates
+
+
+def two_stage(encoding: Encoding, cohort: Cohort, knots: dict[str, list[float]] | None = None) -> pd.DataFrame:
+    """See `JointModel.two_stage`. `knots` are those of a fit, where the table is to stand beside one."""
+    if encoding.covariates is None:
+        raise InputError("A two-stage fit needs a model with an outcome.")
+    mode = fit_marker(encoding, cohort, MODE_SUBJECTS)
+    blueprint = scale_outcome(mode, cohort, knots)
+    regression = SubjectRegression(blueprint, cohort)
+    names = blueprint.outcome_terms()[1]
+    designs = {
+        "least squares": _least_squares_design(blueprint, cohort, mode, regression),
+        "empirical Bayes": _empirical_bayes_design(blueprint, cohort, mode),
+    }
+    fits = {method: _second_stage(blueprint, cohort, design, names) for method, design in designs.items()}
+
+    is_observed = ~blueprint.maps.outcome_is_latent[: len(names)].bool()
+    adjusters = designs["empirical Bayes"][:, is_observed]
+    observed = [name for name, keep in zip(names, is_observed, strict=True) if keep]
+    mean, measures = _summary_measures(cohort, regression, encoding.time)
+    for method, measure in measures.items():
+        pair = torch.stack([measure, mean], 1)
+        used = pair[pair.isfinite().all(1) & cohort.outcome.isfinite()]
+        standard = (pair - used.mean(0)) / used.std(0).clamp(min=1e-300) if len(used) > 1 else pair
+        columns = [f"{method}{PER_SD}", f"mean{PER_SD}", *observed]
+        fits[method] = _second_stage(blueprint, cohort, torch.cat([standard, adjusters], 1), columns)
+    if encoding.time is None:
+        warnings.warn(f"ARV is left out, as {NO_ORDER}.", DataWarning, stacklevel=2)
+    return methods_table(fits)
+
+
+def methods_table(fits: dict[str, tuple[pd.DataFrame, str]]) -> pd.DataFrame:
+    """The rows of each method, with a warning for each problem that has left estimates missing."""
+    for problem in dict.fromkeys(problem for _, problem in fits.values() if problem):
+        methods = "; ".join(method for method, (_, own) in fits.items() if own == problem)
+        warnings.warn(f"Estimates are missing ({methods}): {problem}.", DataWarning, stacklevel=3)
+    return pd.concat({method: table for method, (table, _) in fits.items()}, names=["method", "parameter"])
+
+
+def _least_squares_design(
+    blueprint: Blueprint, cohort: Cohort, mode: MarkerMode, regression: SubjectRegression
+) -> Tensor:
+    """The design at each subject's own regression; NaN for a subject with too few visits to have one."""
+    maps, predictor = blueprint.maps, blueprint.outcome_terms()[0]
+    assert predictor is not None
+    mean = maps.user_mean(mode.population)[0]
+    deviations, residuals = regression.solve(cohort.marker - cohort.fixed @ mean)
+    squares = regression.total(residuals.square()).maximum(mode.reduced.subjects.floor * maps.log_variance_origin.exp())
+    covariates = blueprint.standard_covariates(cohort.covariates)
+    effects = torch.column_stack([maps.twins @ mean + deviations, (squares / regression.freedom).log()])
+    design = predictor.design(maps.latents(mode.population, effects, mode.reduced.subjects.traits), covariates)
+    return design.where(
+        ((regression.freedom >= maps.random_variance) & (regression.rank == deviations.shape[1]))[:, None], torch.nan
+    )
+
+
+def _empirical_bayes_design(blueprint: Blueprint, cohort: Cohort, mode: MarkerMode) -> Tensor:
+    """The design's expectation given each subject's marker, at the marker model's mode."""
+    predictor, covariates = blueprint.outcome_terms()[0], blueprint.standard_covariates(cohort.covariates)
+    assert predictor is not None
+    population = Population(*(field.expand(4, *field.shape[1:]) for field in mode.population))
+
+    def expectation(chunk: slice, effects: Tensor) -> Tensor:
+        latents = blueprint.maps.latents(population, effects, mode.reduced.subjects.traits.select(chunk))
+        return predictor.design(latents, covariates[chunk]).mean((0, 1))
+
+    return torch.from_numpy(map_effects(expectation, mode.reduced, population, 64, with_outcome=False))
+
+
+def _summary_measures(
+    cohort: Cohort, regression: SubjectRegression, time: str | None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each subject's mean, and its variability by the usual measures; NaN with fewer than two visits."""
+    counts = cohort.counts.double().where(cohort.counts > 1, torch.nan)
+    mean = regression.total(cohort.marker) / counts
+    sd = (regression.total((cohort.marker - mean[cohort.owner]).square()) / (counts - 1)).sqrt()
+    measures = {"SD": sd}
+    positive = mean.where(mean > 0, torch.nan)
+    is_positive = (mean > 0).sum() >= 0.95 * (counts > 1).sum()  # a ratio means little on a scale without a true zero
+    if is_positive:
+        measures["CV"] = sd / positive
+    if time is not None:
+        measures["ARV"] = _average_real_variability(cohort, Occasions.of(cohort.tables, time))
+    if is_positive and (varies := sd > 1e-12 * positive).sum() > 2:
+        # Variability independent of the mean (Rothwell et al. 2010): SD over the power of the mean that it grows with.
+        power = np.polyfit(mean[varies].log().numpy(), sd[varies].log().numpy(), 1)[0]
+        measures["VIM"] = sd / (positive / positive.nanmean()) ** power
+    return mean, measures
+
+
+def _average_real_variability(cohort: Cohort, occasions: Occasions) -> Tensor:
+    """The mean absolute change from one time to the next, of the marker's mean at each; NaN without two times."""
+    means, later = occasions.mean(cohort.marker.numpy()), occasions.later
+    total, count = (
+        torch.from_numpy(np.bincount(occasions.owner[later], weights, len(cohort.counts))).double()
+        for weights in (np.abs(means[later] - means[later - 1]), None)
+    )
+    return total / count
+
+
+def _second_stage(blueprint: Blueprint, cohort: Cohort, design: Tensor, columns: list[str]) -> tuple[pd.DataFrame, str]:
+    """A method's rows, and why any of them is missing."""
+    family, used = blueprint.maps.family, design.isfinite().all(1) & cohort.outcome.isfinite()
+    kept = [index for index, name in enumerate(columns) if name != "Intercept" or not family.hides_intercept]
+    classes = [f"[{level}]" for level in blueprint.encoding.outcome_levels[1:]] if family.predictors > 1 else [""]
+    names = [
+        f"{name} {level}".strip() if name.endswith(PER_SD) else f"outcome{level}[{name}]"
+        for level in classes
+        for name in map(columns.__getitem__, kept)
+    ]
+    data = (each[used].numpy() for each in (design[:, kept], cohort.outcome, cohort.exposure))
+    estimate, se, problem = regress(blueprint.encoding.model.family, *data)
+    if used.any() and family.predictors > 1 and len(cohort.outcome[used].unique()) <= family.predictors:
+        problem = "a class of the outcome has no subject with enough visits. Merge it with another"
+    if estimate.size != len(names):
+        estimate = se = np.full(len(names), np.nan)
+    return wald_table(estimate.T.flatten(), se.T.flatten(), names, int(used.sum())), problem
+
+
+def wald_table(estimate: np.ndarray, se: np.ndarray, names: list[str], subjects: int) -> pd.DataFrame:
+    """A method's rows in a table of comparators."""
+    table = np.column_stack([estimate, se, estimate - NORMAL_QUANTILE * se, estimate + NORMAL_QUANTILE * se])
+    return pd.DataFrame(table, names, COLUMNS[:4]).assign(subjects=subjects)

@@ -1,0 +1,129 @@
+"""Leave-one-subject-out comparison, by Pareto-smoothed importance sampling."""
+
+import warnings
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from jvtorch.data.cohort import Cohort
+from jvtorch.data.ordering import sort_rows
+from jvtorch.errors import ConvergenceWarning, InputError
+from jvtorch.fitting.result import Result
+from jvtorch.inference.diagnostics import MAX_PARETO_K, smooth_weights
+from jvtorch.integrals.chunks import PLACEMENT_STEPS, enough, map_integrands
+from jvtorch.integrals.integrand import Integrand
+from jvtorch.integrals.quadrature import Rule, stretched_rule
+from jvtorch.joint.parametrisation import Population
+
+# One subject matters less in a larger cohort, so its weights are flatter and fewer draws serve.
+LEAST_DRAWS, MOST_DRAWS, DRAWS_TIMES_SUBJECTS = 400, 2000, 500_000
+EVEN_WEIGHTS = 0.5  # log weights with a smaller range have no tail to smooth, and get no k-hat
+
+
+def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
+    """Each subject's expected log predictive density with its own effects integrated out, and its k-hat."""
+    size = len(cohort.counts)
+    population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, enough(LEAST_DRAWS, size), MOST_DRAWS)))
+    table = _by_subject(_terms, result, cohort, population)
+    table[cohort.outcome.isnan().numpy(), 1] = np.nan
+    frame = pd.DataFrame(table, cohort.ids, ["elpd", "elpd_outcome", "p_loo", "pareto_k"])
+    if high := int((frame["pareto_k"] > MAX_PARETO_K).sum()):
+        message = f"Pareto k-hat exceeds {MAX_PARETO_K} for {high} subjects, so their LOO terms are unreliable."
+        warnings.warn(f"{message} fit.loo(pointwise=True) shows which.", ConvergenceWarning, stacklevel=4)
+    return frame
+
+
+def subject_log_likelihood(result: Result, cohort: Cohort, population: Population) -> np.ndarray:
+    """Of each subject's marker and outcome, with its own effects integrated out, (subjects, draws)."""
+
+    def joint(integrand: Integrand, rule: Rule) -> Tensor:
+        return (integrand.integrate(*rule.place(integrand)) - integrand.log_selection(rule.place)).T.double()
+
+    return _by_subject(joint, result, cohort, population)
+
+
+def _by_subject(
+    function: Callable[[Integrand, Rule], Tensor], result: Result, cohort: Cohort, population: Population
+) -> np.ndarray:
+    nodes, dtype = result.run.nodes, result.run.dtype
+    rule = stretched_rule(nodes, PLACEMENT_STEPS, dtype)
+    return map_integrands(lambda _, each: function(each, rule), result.reduce(cohort), population, nodes, dtype=dtype)
+
+
+def _terms(integrand: Integrand, rule: Rule) -> Tensor:
+    """The columns of `pointwise_loo`, (subjects, 4)."""
+    deviation, log_weights = rule.place(integrand)
+    selection = integrand.log_selection(rule.place)
+    joint = (integrand.integrate(deviation, log_weights) - selection).T
+    if integrand.form.truncated:
+        marker = integrand.at_entry(with_marker=True).integrate(deviation, log_weights) - selection
+    else:
+        marker = (integrand.log_marker(integrand.node(deviation)) + log_weights).logsumexp(1) + integrand.log_constant()
+    smoothed, pareto_k = (-joint).log_softmax(1), torch.full_like(joint[:, 0], torch.nan)
+    if (uneven := joint.amax(1) - joint.amin(1) > EVEN_WEIGHTS).any():
+        smoothed[uneven], pareto_k[uneven] = map(torch.tensor, smooth_weights(-joint[uneven].numpy()))
+    elpd, in_sample = (joint + smoothed).logsumexp(1), joint.logsumexp(1) - np.log(joint.shape[1])
+    return torch.column_stack([elpd, elpd - (marker.T + smoothed).logsumexp(1), in_sample - elpd, pareto_k])
+
+
+def _total(values: pd.Series) -> tuple[float, float]:
+    return values.sum(min_count=1), values.std() * values.count() ** 0.5
+
+
+def summarise_loo(pointwise: pd.DataFrame) -> pd.DataFrame:
+    """One row of totals."""
+    row = dict(
+        zip(
+            ("elpd", "se", "elpd_outcome", "se_outcome"),
+            _total(pointwise["elpd"]) + _total(pointwise["elpd_outcome"]),
+            strict=True,
+        )
+    )
+    high = int((pointwise["pareto_k"] > MAX_PARETO_K).sum())
+    return pd.DataFrame([row | {"p_loo": pointwise["p_loo"].sum(), "high_pareto_k": high}], ["loo"])
+
+
+def require_same_data(cohorts: Mapping[str, Cohort], kinds: Mapping[str, str]) -> None:
+    """Densities compare only if they are of the same numbers. `kinds` has each fit's `Family.kind`."""
+    (first_name, first), *others = cohorts.items()
+
+    def marker(cohort: Cohort) -> np.ndarray:
+        return cohort.marker.numpy()[sort_rows(cohort.tables.owner, [cohort.marker.numpy()])]
+
+    def measure(name: str) -> object:
+        """Classes and counts have probabilities, but numbers and times have densities."""
+        return cohorts[name].exposure.nan_to_num(-1).tolist() if kinds[name] == "survival" else kinds[name] == "number"
+
+    for name, other in others:
+        same = {
+            "subjects": len(first.ids) == len(other.ids) and bool((first.ids == other.ids).all()),
+            "visits": first.counts.equal(other.counts),
+            "marker values or transform": np.array_equal(marker(first), marker(other)),
+            "outcomes (a missing covariate leaves an outcome out)": first.outcome.nan_to_num(-1).equal(
+                other.outcome.nan_to_num(-1)
+            ),
+            "kind of outcome, or its times": measure(first_name) == measure(name),
+        }
+        for what, agrees in same.items():
+            if not agrees:
+                raise InputError(
+                    f"The fits {first_name!r} and {name!r} differ in their {what}, so LOO cannot compare them."
+                )
+
+
+def compare_loo(pointwise: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """The models from best to worst, each against the best, with the paired standard error."""
+    table = pd.concat([summarise_loo(each) for each in pointwise.values()]).set_axis(
+        pd.Index(list(pointwise), name="model")
+    )
+    table = table.sort_values("elpd", ascending=False, kind="stable")
+    best = pointwise[table.index[0]]
+    for column, end in (("elpd", ""), ("elpd_outcome", "_outcome")):
+        table[[f"difference{end}", f"se_difference{end}"]] = [
+            _total(pointwise[name][column] - best[column]) for name in table.index
+        ]
+    order = [name + end for end in ("", "_outcome") for name in ("elpd", "se", "difference", "se_difference")]
+    return table[[*order, "p_loo", "high_pareto_k"]]

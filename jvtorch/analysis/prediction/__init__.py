@@ -1,0 +1,1 @@
+"""Risks and forecasts, and how good they are."""

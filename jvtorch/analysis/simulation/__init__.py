@@ -1,0 +1,1 @@
+"""Draw cohorts from a model."""

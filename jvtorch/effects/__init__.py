@@ -1,0 +1,1 @@
+"""Which effects a subject has, and their population."""

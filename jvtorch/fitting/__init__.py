@@ -1,0 +1,1 @@
+"""From frames to a result: the pilot, the options and the run."""

@@ -1,0 +1,104 @@
+"""Freeze how the subject effects' means depend on covariates, and give any cohort's `Traits`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.effects.traits import Shifts, Traits
+from jvtorch.joint.parametrisation import Parametrisation
+from jvtorch.joint.scaling import orthonormal_basis
+
+HELD = 1e-7  # a column is spanned by others if they leave less than this share of its length
+BLOCK_VISITS = 65_536
+
+
+def learn_shifts(encoding: Encoding, cohort: Cohort, maps: Parametrisation) -> Shifts:
+    """Skip each pair that the formulas already hold, and make the rest orthonormal, over visits, to what they hold."""
+    covariates, q = encoding.effect_covariates, maps.effects - 1
+    if covariates is None or maps.varying == 0:
+        return Shifts.none(maps.effects, sum(maps.sizes[:2]))
+    root, size = torch.from_numpy(covariates.root), len(covariates.names)
+    if encoding.model.effect_covariates is not None:
+        orthonormal_basis(root.T, list(range(size)), covariates.names, "effect_covariates")
+    columns = torch.from_numpy(covariates.whiten(cohort.effect_covariates.numpy()).scores) @ root.T
+    unit, ones = (maps.log_variance_origin / 2).exp(), cohort.variance[:, :1]
+    parts = [_free_pairs(cohort.fixed, maps.mean_basis / unit, cohort.random, 1 / unit, columns, cohort.owner)]
+    spread = ones if maps.random_variance else ones[:, :0]
+    parts.append(_free_pairs(cohort.variance, maps.variance_basis, spread, 1.0, columns, cohort.owner))
+    pairs = [
+        (first + place // size, place % size) for first, part in zip((0, q), parts, strict=True) for place in part[0]
+    ]
+    if not pairs:
+        return Shifts.none(maps.effects, sum(maps.sizes[:2]))
+    basis, carry = (torch.block_diag(*(part[index] for part in parts)) for index in (1, 2))
+    effects, places = map(list, zip(*pairs, strict=True))
+    to_working = torch.block_diag(maps.effect_basis[:-1, :-1].inverse(), basis.new_ones(1, 1))
+    return Shifts(
+        tuple(pairs), basis, torch.einsum("gf,eg,gk->fek", basis, to_working[:, effects], root[places]), carry
+    )
+
+
+def _free_pairs(
+    held: Tensor, held_basis: Tensor, terms: Tensor, scale: Tensor | float, columns: Tensor, owner: Tensor
+) -> tuple[list[int], Tensor, Tensor]:
+    """Of the products of `terms` (visits, m) and `columns` (subjects, k), those that `held` (visits, p) lacks.
+
+    Returns their places among the m k, the basis that makes them orthonormal to `held @ held_basis` and to each
+    other, and that design's coefficients for them.
+    """
+    p, m = held.shape[1], terms.shape[1]
+    triangle = held.new_zeros(0, p + m + m * columns.shape[1])
+    for rows, own, whose in zip(*(each.split(BLOCK_VISITS) for each in (held, terms * scale, owner)), strict=True):
+        products = (own[:, :, None] * columns[whose][:, None]).flatten(1)
+        block = torch.cat([rows @ held_basis, own, products], 1) / len(owner) ** 0.5
+        triangle = torch.linalg.qr(torch.cat([triangle, block]), mode="r").R
+    spanned, free = triangle[:, :0], []
+    for place, column in enumerate(triangle.T):
+        left = column - spanned @ (spanned.T @ column)
+        left = left - spanned @ (spanned.T @ left)
+        if left.norm() > HELD * column.norm():
+            spanned = torch.cat([spanned, (left / left.norm())[:, None]], 1)
+            free += [place - p - m] * (place >= p + m)
+    kept = torch.linalg.qr(triangle[:, [*range(p), *(p + m + place for place in free)]], mode="r").R
+    kept = kept * kept.diagonal().sign()[:, None]
+    basis = kept[p:, p:].inverse()
+    return free, basis, kept[:p, p:] @ basis
+
+
+def average_designs(cohort: Cohort) -> dict[str, Any]:
+    """The fields of `Parametrisation` that define `level`."""
+    if cohort.average_fixed is None or cohort.average_random is None:
+        return {"level_fixed": cohort.fixed.mean(0), "level_random": cohort.random.mean(0)}
+    known = cohort.average_fixed.isfinite().all(1)
+    fixed, random = cohort.average_fixed[known], cohort.average_random[known]
+    differs = (random - random[0]).abs().amax(0) > 1e-10 * cohort.random.abs().amax(0)
+    own = tuple(differs.nonzero()[:, 0].tolist())
+    return {"level_fixed": fixed.mean(0), "level_random": random.mean(0), "own_random": own}
+
+
+def subject_traits(encoding: Encoding, cohort: Cohort, maps: Parametrisation) -> Traits:
+    """A cohort's traits in working units. Where a subject's level is unknown, its own part is left at zero."""
+    traits = Traits()
+    if encoding.effect_covariates is not None and maps.shifts.pairs:
+        whitened = encoding.effect_covariates.whiten(cohort.effect_covariates.numpy())
+        traits = traits._replace(scores=torch.from_numpy(whitened.scores).T)
+        if whitened.covariances.any():
+            # However many patterns there are, k (k + 1) / 2 matrices span their covariances.
+            flat = whitened.covariances.reshape(len(whitened.covariances), -1)
+            _, singular, doubts = np.linalg.svd(flat, full_matrices=False)
+            doubts = doubts[singular > 1e-12 * singular[0]]
+            traits = traits._replace(
+                doubt=torch.from_numpy(doubts @ flat.T)[:, whitened.patterns],
+                doubts=torch.from_numpy(doubts).unflatten(1, whitened.covariances.shape[1:]),
+            )
+    if cohort.average_fixed is not None and cohort.average_random is not None:
+        random = (cohort.average_random - maps.level_random).nan_to_num(0)
+        fixed = (cohort.average_fixed - maps.level_fixed).nan_to_num(0)
+        traits = traits._replace(
+            level_fixed=torch.cat([-fixed @ maps.mean_basis, fixed @ maps.mean_origin[:, None]], 1).T,
+            level_random=(random @ maps.effect_basis[:-1, :-1]).T if maps.own_random else None,
+        )
+    return traits.select(slice(None))

@@ -1,0 +1,56 @@
+"""A run's snapshot, and whoever keeps it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from jvtorch.fitting.blueprint import Blueprint
+from jvtorch.fitting.options import Options
+from jvtorch.formulas.specification import Specification
+from jvtorch.inference.maximum import MaximumState
+from jvtorch.inference.sampler import SamplerState
+from jvtorch.inference.svi import VariationalState
+from jvtorch.integrals.cohort_likelihood import Quadrature
+
+type State = SamplerState | VariationalState | MaximumState
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A run in progress, or at its end."""
+
+    blueprint: Blueprint
+    fingerprint: dict[str, str]  # of the data, by column
+    method: str
+    seed: int
+    device: str  # the kind of device that `generator` belongs to
+    generator: Tensor
+    threads: int  # for the record: no number depends on them
+    compile_from: float  # see `Posterior`
+    rule: Quadrature
+    quadrature_error: float
+    modes: int
+    state: State
+
+
+class Keeper:
+    """Keeps nothing. `storage.resuming.FileKeeper` keeps a checkpoint."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep other processes from the checkpoint."""
+        return nullcontext()
+
+    def load(self, model: Specification, fingerprint: dict[str, str], device: torch.device) -> Checkpoint | None:
+        """The saved run, if there is one."""
+        return None
+
+    def drive(self, steps: Iterator[None], snapshot: Callable[[], Checkpoint], show: Callable[[], object]) -> None:
+        """Run `steps` to their end."""
+        for _ in steps:
+            show()

@@ -1,0 +1,203 @@
+"""What a fit found. Nothing here is about any one subject, so all of it can be saved and shared."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.density.posterior import TOLERANCE
+from jvtorch.fitting.blueprint import Blueprint, Reduced
+from jvtorch.fitting.wald import Maximum
+from jvtorch.inference.diagnostics import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, chain_diagnostics
+from jvtorch.integrals.cohort_likelihood import Quadrature
+from jvtorch.joint.parametrisation import Population
+from jvtorch.joint.spread import Spread
+
+PRIOR_SENSITIVITY = 0.75
+
+
+@dataclass(frozen=True)
+class DataUsed:
+    """Counts of what a fit used and left out."""
+
+    subjects: int
+    visits: int
+    without_visits: int
+    with_outcome: int
+    classes: list[int]  # the subjects in each class of the outcome; the event is the second of two
+    floored: int
+    visits_left_out: dict[str, int]  # by cause
+    outcomes_left_out: dict[str, int]  # subjects kept in the marker model only, by cause
+    date_columns: list[str]
+    fingerprint: dict[str, str]  # a digest of each column as used
+    subjects_left_out: dict[str, int] = field(default_factory=dict)  # altogether, by cause
+
+    @classmethod
+    def count(cls, encoding: Encoding, cohort: Cohort, floored: int) -> DataUsed:
+        """Count a cohort."""
+        tables = cohort.tables
+        missing = encoding.outcome_needs(tables).isna()
+        first_cause = (missing & (missing.cumsum(axis=1) == 1)).sum()
+        return cls(
+            subjects=len(cohort.counts),
+            visits=len(cohort.marker),
+            without_visits=int((cohort.counts == 0).sum()),
+            with_outcome=int(cohort.outcome.isfinite().sum()),
+            classes=[int((cohort.outcome == code).sum()) for code in range(len(encoding.outcome_levels))],
+            floored=floored,
+            visits_left_out=tables.left_out,
+            outcomes_left_out={f"missing {name}": int(count) for name, count in first_cause.items() if count},
+            date_columns=tables.date_columns,
+            fingerprint=tables.fingerprint(),
+            subjects_left_out=tables.subjects_left_out,
+        )
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """How the draws were made."""
+
+    method: str
+    seed: int
+    device: str
+    compiled: bool
+    rule: Quadrature
+    quadrature_error: float
+    warmup: int  # iterations of HMC's warm-up, steps of SVI, or rounds of ML
+    settled: bool = True  # whether SVI or ML met its stopping rule
+    modes: int = 1
+    pareto_k: float | None = None
+
+    @property
+    def nodes(self) -> int:
+        """The number of nodes in u that were needed."""
+        return self.rule.nodes
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision that the nodes needed."""
+        return torch.float64 if self.rule.double else torch.float32
+
+
+@dataclass(frozen=True)
+class Result:
+    """Posterior draws in the user's units, with all that is needed to judge and to use them."""
+
+    blueprint: Blueprint
+    draws: Tensor  # (chains, draws, parameters)
+    statistics: dict[str, Tensor]  # HMC's, each (chains, draws)
+    data: DataUsed
+    run: RunRecord
+    spread: Spread  # of the subject effects over the whole cohort
+    maximum: Maximum | None = None  # for ML, whose draws are from the estimates' normal approximation
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The parameters."""
+        return self.blueprint.names
+
+    def reduce(self, cohort: Cohort) -> Reduced:
+        """Any cohort in working units, with rules in g and b a little finer than the fit needed."""
+        reduced = self.blueprint.reduce(cohort)
+        return reduced._replace(structure=reduced.structure._replace(fineness=self.run.rule.fineness + 4))
+
+    def population(self, count: int | None = None) -> Population:
+        """All the draws, or up to `count` of them spread evenly, in working units."""
+        flat = self.draws.flatten(0, 1)
+        if count is not None and count < len(flat):
+            flat = flat[torch.linspace(0, len(flat) - 1, count, dtype=torch.float64).long()]
+        return self.blueprint.maps.restore(flat)
+
+    @property
+    def undetermined(self) -> Tensor:
+        """Which of `Parametrisation.user_outcome`, (predictors, columns), have no interval, as under separation."""
+        flat, family = self.maximum.undetermined if self.maximum else [], self.blueprint.maps.family
+        marks = [False] * family.hides_intercept + [name in flat for name in self.blueprint.outcome_names]
+        return torch.tensor(marks, dtype=torch.bool).view(family.predictors, -1)
+
+    @property
+    def criteria(self) -> dict[str, float]:
+        """The maximised log likelihood, AIC and BIC. BIC counts every visit and every outcome, as lme4 does."""
+        assert self.maximum is not None
+        value, size = self.maximum.log_likelihood, len(self.names)
+        penalties = {"AIC": 2, "BIC": float(np.log(self.data.visits + self.data.with_outcome))}
+        return {"log likelihood": value} | {name: each * size - 2 * value for name, each in penalties.items()}
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """Moments, quantiles and, for HMC, convergence diagnostics; or estimates with their Wald intervals."""
+        index = pd.Index(self.names, name="parameter")
+        if self.maximum is not None:
+            frame = pd.DataFrame(self.maximum.table.numpy(), index, ["mean", "sd", "2.5%", "97.5%"])
+            return frame.assign(boundary=index.isin(self.maximum.boundary))
+        flat = self.draws.flatten(0, 1).numpy()
+        table = {"mean": flat.mean(0), "sd": flat.std(0, ddof=1)}
+        table |= dict(zip(("2.5%", "50%", "97.5%"), np.quantile(flat, [0.025, 0.5, 0.975], axis=0), strict=True))
+        if self.run.method == "hmc":
+            table |= chain_diagnostics(self.draws.numpy())
+        return pd.DataFrame(table, index)
+
+    @cached_property
+    def problems(self) -> list[str]:
+        """Each reason not to rely on the estimates. None means converged."""
+        found = {"hmc": self._hmc_problems, "svi": self._svi_problems, "ml": self._ml_problems}[self.run.method]()
+        if self.run.settled and not self.run.quadrature_error <= TOLERANCE:
+            found.append(
+                f"the integral over subjects is inexact even with {self.run.nodes} nodes "
+                f"(error {self.run.quadrature_error:.2g}); "
+                "look for gross outliers in the marker, or for very vague priors"
+            )
+        return found
+
+    def _hmc_problems(self) -> list[str]:
+        found = []
+        r_hat = self.summary["r_hat"].fillna(np.inf)
+        ess = self.summary[["ess_bulk", "ess_tail"]].fillna(0).min(axis=1)
+        if r_hat.max() > MAX_R_HAT:
+            found.append(f"R-hat is {r_hat.max():.3f} for {r_hat.idxmax()} (at most {MAX_R_HAT} is needed)")
+        if ess.min() < MIN_ESS:
+            found.append(
+                f"the effective sample size is {ess.min():.0f} for {ess.idxmin()} (at least {MIN_ESS} is needed)"
+            )
+        if divergences := int(self.statistics["diverging"].sum()):
+            found.append(f"{divergences:,} transitions diverged, so part of the posterior may be missed")
+        return found
+
+    def _svi_problems(self) -> list[str]:
+        found = []
+        if not self.run.settled:
+            found.append(f"SVI was still moving after {self.run.warmup:,} steps")
+        if not (self.run.pareto_k or 0) <= MAX_PARETO_K:
+            found.append(f"Pareto k-hat is {self.run.pareto_k:.2f} (at most {MAX_PARETO_K} is needed)")
+        if self.run.modes > 1:
+            found.append("the posterior has more than one mode, and SVI describes only one")
+        return found
+
+    def _ml_problems(self) -> list[str]:
+        assert self.maximum is not None
+        found = [] if self.run.settled else ["the likelihood was still rising at the end of the search"]
+        if self.maximum.undetermined:
+            found.append(f"the likelihood is flat, or rises without end, in {', '.join(self.maximum.undetermined)}")
+        return found
+
+    @cached_property
+    def prior_led(self) -> list[str]:
+        """The outcome coefficients that the prior is deciding.
+
+        Raising the outcome's prior to a power moves a posterior expectation at a rate equal to its covariance
+        with the log prior (Kallioinen et al. 2024). A coefficient is named if, per unit of log power, its mean
+        moves by 3/4 of an SD or its variance by 3/4 of itself, where the prior alone would give 1.
+        """
+        names = self.blueprint.outcome_names
+        if not names or self.maximum is not None:
+            return []
+        log_prior = self.blueprint.prior().outcome_log_density(self.population())
+        effects = self.draws.flatten(0, 1)[:, list(map(self.names.index, names))]
+        standard = (effects - effects.mean(0)) / effects.std(0)
+        rates = (log_prior - log_prior.mean()) @ torch.stack([standard, standard.square()]) / len(standard)
+        led = rates.abs().amax(0) > PRIOR_SENSITIVITY
+        return [name for name, is_led in zip(names, led.tolist(), strict=True) if is_led]

@@ -1,0 +1,200 @@
+"""From frames to a result: the one path that every fit and refit takes."""
+
+import math
+import secrets
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.density.posterior import Posterior
+from jvtorch.effects.traits import Traits
+from jvtorch.fitting.blueprint import Blueprint, Reduced
+from jvtorch.fitting.keeper import Checkpoint, Keeper, State
+from jvtorch.fitting.options import Options
+from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.result import DataUsed, Result, RunRecord
+from jvtorch.fitting.wald import Maximum, describe_maximum
+from jvtorch.inference.importance import draw_approximation
+from jvtorch.inference.maximum import MaximumState, run_maximum
+from jvtorch.inference.mode import find_mode, find_modes, head_start
+from jvtorch.inference.sampler import SamplerState, run_sampler, start_sampler
+from jvtorch.inference.svi import STAGE_STEPS, VariationalState, run_svi, start_svi
+from jvtorch.joint.parametrisation import Parametrisation
+from jvtorch.joint.spread import population_spread
+from jvtorch.runtime.devices import choose_device, isolated
+from jvtorch.runtime.threads import thread_count
+
+LEAST_CHAINS, MOST_CHAINS = 8, 64
+CHEAP_CHAIN_POINTS = 16_000  # up to here, twice the chains take under 1.5 times as long on a CPU
+SVI_DRAWS, ML_DRAWS = 3000, 4096
+# Subjects. Fixed by the problem's size, never by what is cached, so that one seed gives one result.
+COMPILE_FROM = {"hmc": 750, "svi": 2000, "ml": 20_000}
+
+
+@isolated()
+def fit_cohort(encoding: Encoding, cohort: Cohort, keeper: Keeper) -> tuple[Result, Cohort]:
+    """Start or resume a run, by the keeper's options."""
+    model, device = encoding.model, choose_device(keeper.options.device)
+    with keeper.locked():
+        if saved := keeper.load(model, cohort.tables.fingerprint(), device):
+            cohort = saved.blueprint.encoding.cohort(cohort.tables)
+            return _run(saved.blueprint, cohort, saved.blueprint.reduce(cohort), saved, keeper), cohort
+        blueprint, reduced, start = prepare(encoding, cohort)
+        return _run(blueprint, cohort, reduced, start, keeper), cohort
+
+
+@isolated()
+def fit_frozen(blueprint: Blueprint, cohort: Cohort, options: Options) -> Result:
+    """Fit a cohort under the units, knots and priors of another."""
+    return _run(blueprint, cohort, blueprint.reduce(cohort), blueprint.neutral_position(), Keeper(options))
+
+
+def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpoint | Tensor, keeper: Keeper) -> Result:
+    """Run from a checkpoint, or afresh from a position near the mode."""
+    options, device = keeper.options, choose_device(keeper.options.device)
+    data = DataUsed.count(blueprint.encoding, cohort, reduced.floored)
+    compile_from = {None: COMPILE_FROM[options.method], True: 0, False: math.inf}[options.compile]
+    announce = partial(tqdm.write, file=sys.stderr) if options.progress else lambda message: None
+    prior = blueprint.prior()  # checked even where it plays no part
+    posterior = Posterior(
+        reduced.structure,
+        None if options.method == "ml" else prior,
+        reduced.subjects,
+        device,
+        compile_from,
+        announce,
+        shared=True,
+    )
+    generator = torch.Generator(device)
+    if isinstance(origin, Checkpoint):
+        seed, modes, state = origin.seed, origin.modes, origin.state
+        _restore(origin, posterior, generator)
+        announce(f"Resuming from {options.checkpoint}.")
+    else:
+        seed = secrets.randbits(32) if options.seed is None else options.seed
+        modes, state = _start(posterior, origin.to(device), options, generator.manual_seed(seed))
+
+    run = _Run(blueprint, data, blueprint.traits(cohort), posterior, generator, options, seed, modes, state)
+    title, pause = f"{options.method.upper()} on {device}", 0.2 if sys.stderr.isatty() else 2
+    with tqdm(desc=title, disable=not options.progress, unit=" steps", dynamic_ncols=True, mininterval=pause) as bar:
+        return run.finish(partial(keeper.drive, snapshot=run.snapshot), bar)
+
+
+def _start(posterior: Posterior, position: Tensor, options: Options, generator: torch.Generator) -> tuple[int, State]:
+    """The number of modes, and the method's first state."""
+    if options.method == "ml":
+        return 1, MaximumState(find_mode(posterior, head_start(posterior, position)).approximation)
+    modes = find_modes(posterior, position)
+    if options.method == "svi":
+        return len(modes), start_svi(posterior, modes[0].approximation, generator)
+    return len(modes), start_sampler(posterior, modes, options.chains or _default_chains(posterior), generator)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A run that has started."""
+
+    blueprint: Blueprint
+    data: DataUsed
+    traits: Traits
+    posterior: Posterior
+    generator: torch.Generator
+    options: Options
+    seed: int
+    modes: int
+    state: State
+
+    def _common(self) -> dict[str, Any]:
+        quadrature = {"rule": self.posterior.rule, "quadrature_error": self.posterior.quadrature_error}
+        return quadrature | {"method": self.options.method, "seed": self.seed, "modes": self.modes}
+
+    def snapshot(self) -> Checkpoint:
+        return Checkpoint(
+            self.blueprint,
+            self.data.fingerprint,
+            device=self.posterior.device.type,
+            generator=self.generator.get_state(),
+            threads=thread_count(),
+            compile_from=self.posterior.compile_from,
+            state=self.state,
+            **self._common(),
+        )
+
+    def _record(self, **details: Any) -> RunRecord:
+        return RunRecord(
+            device=str(self.posterior.device), compiled=self.posterior.compiled, **self._common(), **details
+        )
+
+    def _result(
+        self, draws: Tensor, statistics: dict[str, Tensor], record: RunRecord, maximum: Maximum | None = None
+    ) -> Result:
+        maps = self.blueprint.maps
+        spread = population_spread(maps, maps.restore(draws.flatten(0, 1)), self.traits)
+        return Result(self.blueprint, draws, statistics, self.data, record, spread, maximum)
+
+    def finish(self, drive: Callable[..., None], bar: tqdm) -> Result:
+        blueprint, posterior, state, draws = self.blueprint, self.posterior, self.state, self.options.draws
+        if isinstance(state, MaximumState):
+            drive(run_maximum(posterior, state), show=bar.update)
+            maximum, values = describe_maximum(posterior, state.approximation, blueprint.names, draws or ML_DRAWS)
+            record = self._record(warmup=state.rounds, settled=state.settled)
+            return self._result(values[None], {}, record, maximum)
+        report = partial(_report, posterior.structure.parametrisation)
+        if isinstance(state, VariationalState):
+            drive(run_svi(posterior, state, self.generator), show=partial(bar.update, STAGE_STEPS))
+            position, pareto_k = draw_approximation(posterior, state.transport, draws or SVI_DRAWS, self.generator)
+            record = self._record(warmup=state.stages * STAGE_STEPS, settled=state.settled, pareto_k=pareto_k)
+            return self._result(torch.from_numpy(report(position[None])), {}, record)
+        steps = run_sampler(posterior, state, self.generator, report, draws, self.options.max_draws)
+        drive(steps, show=_show_sampler(bar, state))
+        position, statistics = state.kept()
+        statistics = {name: each.cpu() for name, each in statistics.items()}
+        record = self._record(warmup=state.warmup_iterations)
+        return self._result(torch.from_numpy(report(position)), statistics, record)
+
+
+def _default_chains(posterior: Posterior) -> int:
+    """More than the least where they are cheap, since much of a small cohort's gradient is a fixed cost."""
+    points = posterior.likelihood.structure.form().evaluations(posterior.rule.nodes) * posterior.size
+    if posterior.device.type == "cpu":
+        return 2 * LEAST_CHAINS if posterior.compiled and points <= CHEAP_CHAIN_POINTS else LEAST_CHAINS
+    fitting = posterior.likelihood.call_nodes // (4 * points)
+    return min(MOST_CHAINS, max(LEAST_CHAINS, fitting // LEAST_CHAINS * LEAST_CHAINS))
+
+
+def _restore(saved: Checkpoint, posterior: Posterior, generator: torch.Generator) -> None:
+    posterior.compile_from, posterior.quadrature_error = saved.compile_from, saved.quadrature_error
+    posterior.use_rule(saved.rule)
+    if saved.device == generator.device.type:
+        generator.set_state(saved.generator)
+    else:  # another kind of generator, seeded so as not to repeat the stream so far
+        generator.manual_seed(int(np.random.SeedSequence(saved.generator.tolist()).generate_state(1)[0]))
+
+
+def _report(maps: Parametrisation, position: Tensor) -> np.ndarray:
+    """Positions (chains, draws, dimension) as parameters in the user's units."""
+    return maps.report(maps.constrain(position.flatten(0, 1))[0]).view(position.shape).cpu().numpy()
+
+
+def _show_sampler(bar: tqdm, state: SamplerState) -> Callable[[], None]:
+    def show() -> None:
+        if bar.disable:
+            return
+        phase = f"HMC on {state.point.position.device}, {'warm-up' if state.warming_up else 'sampling'}"
+        done = state.warmup_iterations if state.warming_up else len(state.records)
+        if not bar.desc.startswith(phase):
+            bar.set_description_str(phase, refresh=False)
+            bar.reset()
+        bar.total = None if state.warming_up else state.goal
+        bar.set_postfix_str(f"step size {state.step_size:.2f}", refresh=False)
+        bar.update(done - bar.n)
+
+    return show

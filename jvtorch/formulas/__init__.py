@@ -1,0 +1,1 @@
+"""A model's arguments and formulas, and the designs that they give."""

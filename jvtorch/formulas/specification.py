@@ -1,0 +1,259 @@
+"""A model's arguments, parsed and checked without any data."""
+
+import datetime
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, Literal, Protocol
+
+from jvtorch.errors import InputError, require_known
+from jvtorch.formulas.syntax import parse_equation, parse_terms
+from jvtorch.formulas.terms import PICK, VARIANCE_NAMES, Factor, Term, is_latent, source_column, variables
+from jvtorch.outcomes.table import FAMILIES
+from jvtorch.values.columns import is_iso_date, label
+
+
+@dataclass(frozen=True, kw_only=True)
+class Specification:
+    """The arguments of `JointModel`, which documents them."""
+
+    subject: str
+    marker: str
+    random: str = "1"
+    outcome: str | None = None
+    family: str = "binary"
+    variance: str = "1"
+    random_variance: bool = True
+    correlate: str = "all"
+    time: str | Literal[False] | None = None
+    residual: str = "independent"
+    until: float | str | datetime.date | None = None
+    reference: Mapping[str, Any] = field(default_factory=dict)
+    priors: Mapping[str, str] = field(default_factory=dict)
+    rounding: float | None = None
+    levels: Sequence[Any] | None = None
+    baseline: str = "spline"
+    effect_covariates: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.subject, str) or not (isinstance(self.time, str | None) or self.time is False):
+            raise InputError("`subject` and `time` are column names, in strings.")
+        for name in ("reference", "priors"):
+            if not isinstance(getattr(self, name), Mapping):
+                raise InputError(f"`{name}` must be a dictionary.")
+            object.__setattr__(self, name, dict(getattr(self, name)))
+        require_known("family", [self.family], FAMILIES)
+        require_known("`correlate` option", [self.correlate], ("all", "coefficients", "none"))
+        if self.rounding is not None and not (isinstance(self.rounding, numbers.Real) and 0 <= self.rounding < 1e300):
+            raise InputError(f"`rounding` is the marker's rounding step, zero or more; it is {self.rounding!r}.")
+        if not isinstance(self.until, numbers.Real | str | datetime.date | None) or self.until != self.until:
+            raise InputError(f"`until` is a time or the name of a column; it is {self.until!r}.")
+        require_known("`residual` option", [self.residual], ("independent", "ar1", "unstructured"))
+        require_known("`baseline` option", [self.baseline], ("spline", "weibull"))
+        if not isinstance(self.random_variance, bool):
+            raise InputError(f"`random_variance` is true or false; it is {self.random_variance!r}.")
+        if self.residual != "independent" and not self.time:
+            raise InputError(f"residual={self.residual!r} needs the model's `time` column.")
+        if () not in self.variance_terms:
+            raise InputError("`variance` needs its intercept, which is the mean log variance. Leave out the 0.")
+        if not self.marker_terms:
+            raise InputError("`marker` needs at least one term on its right side; '1' is a constant mean.")
+        on_the_right = [*self.marker_terms, *self.random_terms, *self.variance_terms, *self.outcome_terms]
+        on_the_right += self.effect_terms
+        for factor in [self.marker_response, *(factor for term in on_the_right for factor in term)]:
+            if factor.arguments:
+                place = "the left side" if factor.function == "Surv" else "a term of its own on the right side"
+                raise InputError(f"{factor.text} belongs in `outcome`, as {place}.")
+        if self.outcome is not None:
+            self._check_outcome()
+        else:
+            for name in ("family", "levels", "baseline"):
+                if getattr(self, name) != getattr(Specification, name):
+                    raise InputError(
+                        f"{name}={getattr(self, name)!r} describes the outcome, and this model has none. The marker "
+                        f"is always taken as normal. Give `outcome`, or leave `{name}` out."
+                    )
+        for name in filter(self._follows_from_effects, variables(self.effect_terms)):
+            raise InputError(f"`effect_covariates` takes what is known of a subject beforehand, and {name} is not.")
+        if self.effect_terms and self.effect_covariates and not (self.random_terms or self.random_variance):
+            raise InputError("With random='0' and random_variance=False, `effect_covariates` has no effect to shift.")
+        if any(PICK.fullmatch(name) for name in self.visit_variables):
+            raise InputError("first() and last() belong in the outcome formula.")
+        picks = any(PICK.fullmatch(name) for name in self.subject_variables)
+        if not self.time and (self.until is not None or picks):
+            raise InputError("`until`, first() and last() need the model's `time` column.")
+        named = [*self.visit_variables, *map(source_column, self.subject_variables)]
+        require_known("column in `reference`:", self.reference, named)
+
+    def _check_outcome(self) -> None:
+        left = self._outcome[0]
+        assert left is not None
+        if left.function == "Surv" and self.family == "binary":
+            object.__setattr__(self, "family", "survival")
+        if (left.function == "Surv") != (self.kind == "survival") or left.function == "offset":
+            raise InputError(
+                f"family={self.family!r} does not go with the outcome {left.text}. A survival outcome, and no other, "
+                "is written Surv(time, event) or Surv(entry, time, event)."
+            )
+        if self.kind == "survival" and self.time is None:
+            raise InputError(
+                "A survival outcome needs `time`, the column of the visits' times on the clock of Surv(), so that "
+                "visits after the event are left out. If every visit came before follow-up began, say time=False."
+            )
+        if not self.outcome_terms:
+            raise InputError("`outcome` needs at least one term on its right side.")
+        if FAMILIES[self.family].hides_intercept and () not in self.outcome_terms:
+            raise InputError(f"family={self.family!r} takes care of the intercept itself. Leave out the 0.")
+        if self.offsets and self.kind != "count":
+            raise InputError(f"offset() is for counts, not for family={self.family!r}.")
+        if self.baseline != "spline" and self.kind != "survival":
+            raise InputError(f"`baseline` is for a survival outcome, not for family={self.family!r}.")
+        if self.levels is not None:
+            if self.kind not in ("ordinal", "nominal"):
+                raise InputError(f"`levels` is for an ordinal or nominal outcome, not for family={self.family!r}.")
+            if not isinstance(self.levels, list | tuple) or len(set(map(label, self.levels))) < len(self.levels):
+                raise InputError(f"`levels` is a list of the outcome's classes, each once; it is {self.levels!r}.")
+            object.__setattr__(self, "levels", list(map(label, self.levels)))
+        for name in filter(is_latent, [*left.variables, *variables([tuple(self.offsets)])]):
+            raise InputError(f"{name} is the subject's own effect, so it can only be a predictor.")
+        for name in filter(is_latent, variables(self.outcome_terms)):
+            if name in VARIANCE_NAMES and not self.random_variance:
+                raise InputError(f"The outcome uses {name}, but with random_variance=False all subjects have the same.")
+            if name not in VARIANCE_NAMES and not self.random_terms:
+                raise InputError(f"The outcome uses {name}, but with random='0' subjects have no coefficients.")
+
+    @property
+    def kind(self) -> str:
+        """The kind of data that the family takes."""
+        return FAMILIES[self.family].kind
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that rebuild this model."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    @cached_property
+    def _marker(self) -> tuple[Factor, list[Term]]:
+        return parse_equation(self.marker, "marker")
+
+    @cached_property
+    def _outcome(self) -> tuple[Factor | None, list[Term]]:
+        return (None, []) if self.outcome is None else parse_equation(self.outcome, "outcome")
+
+    @cached_property
+    def random_terms(self) -> list[Term]:
+        """The terms that vary by subject."""
+        return parse_terms(self.random, "random")
+
+    @cached_property
+    def variance_terms(self) -> list[Term]:
+        """The terms of the log residual variance."""
+        return parse_terms(self.variance, "variance")
+
+    @cached_property
+    def effect_terms(self) -> list[Term]:
+        """The terms that the effects' means depend on, without an intercept.
+
+        By default they are the outcome's observed terms, and covariates that it has only in an interaction.
+        """
+        if self.effect_covariates is not None:
+            return list(filter(None, parse_terms(self.effect_covariates, "effect_covariates")))
+        terms: list[Term] = []
+        for term in sorted(self.outcome_terms, key=lambda term: any(map(is_latent, variables([term])))):
+            part = tuple(factor for factor in term if not any(map(self._follows_from_effects, factor.variables)))
+            if part and (part == term or not set(variables([part])) <= set(variables(terms))):
+                terms.append(part)
+        return terms if self.random_terms or self.random_variance else []
+
+    def _follows_from_effects(self, name: str) -> bool:
+        event = self.outcome_response.variables if self.outcome_response else []
+        return is_latent(name) or source_column(name) in [self.marker_response.variables[0], *event]
+
+    @property
+    def marker_response(self) -> Factor:
+        """The left side of the marker formula."""
+        return self._marker[0]
+
+    @property
+    def marker_terms(self) -> list[Term]:
+        """The terms of the population mean."""
+        return self._marker[1]
+
+    @property
+    def outcome_response(self) -> Factor | None:
+        """The left side of the outcome formula, or the event within Surv()."""
+        left = self._outcome[0]
+        return left.arguments[-1] if left and left.arguments else left
+
+    @property
+    def outcome_text(self) -> str:
+        """The left side of the outcome formula, whole."""
+        return self._outcome[0].text if self._outcome[0] else ""
+
+    @property
+    def follow_up(self) -> tuple[Factor | None, Factor | None]:
+        """The entry and the time within Surv()."""
+        left = self._outcome[0]
+        *_, entry, time = None, None, *(left.arguments[:-1] if left else ())
+        return entry, time
+
+    @property
+    def outcome_terms(self) -> list[Term]:
+        """The terms of the outcome's linear predictor."""
+        return [term for term in self._outcome[1] if not _is_offset(term)]
+
+    @property
+    def offsets(self) -> list[Factor]:
+        """What is inside each offset()."""
+        return [term[0].arguments[0] for term in self._outcome[1] if _is_offset(term)]
+
+    @property
+    def until_column(self) -> str | None:
+        """`until`, if it names a column and is not itself a time."""
+        return self.until if isinstance(self.until, str) and not is_iso_date(self.until) else None
+
+    @property
+    def visit_variables(self) -> list[str]:
+        """The columns that a visit needs, the marker's first."""
+        return list(dict.fromkeys([*self.marker_response.variables, *self.marker_predictors]))
+
+    @property
+    def marker_predictors(self) -> list[str]:
+        """The columns that a visit's distribution depends on."""
+        names = variables([*self.marker_terms, *self.random_terms, *self.variance_terms])
+        return list(dict.fromkeys([*names, *[str(self.time)] * (self.residual != "independent")]))
+
+    @property
+    def covariates(self) -> list[str]:
+        """The observed predictors of the outcome, offsets included."""
+        return [name for name in variables([*self.outcome_terms, tuple(self.offsets)]) if not is_latent(name)]
+
+    @property
+    def response_variables(self) -> list[str]:
+        """The columns on the outcome formula's left side."""
+        return self._outcome[0].variables if self._outcome[0] else []
+
+    @property
+    def outcome_variables(self) -> list[str]:
+        """The outcome's own columns, then its observed predictors: what a subject needs for its outcome to count."""
+        return list(dict.fromkeys([*self.response_variables, *self.covariates]))
+
+    @property
+    def subject_predictors(self) -> list[str]:
+        """The observed predictors of the outcome and of the subject effects."""
+        return list(dict.fromkeys([*self.covariates, *variables(self.effect_terms)]))
+
+    @property
+    def subject_variables(self) -> list[str]:
+        """The outcome's own columns, then the subject-level predictors."""
+        return list(dict.fromkeys([*self.response_variables, *self.subject_predictors]))
+
+
+class Specified(Protocol):
+    """A `JointModel`, to the layers below it."""
+
+    specification: Specification
+
+
+def _is_offset(term: Term) -> bool:
+    return len(term) == 1 and term[0].function == "offset"

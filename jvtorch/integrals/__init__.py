@@ -1,0 +1,1 @@
+"""Integrate each subject's effects out."""

@@ -1,0 +1,55 @@
+"""The likelihood of a chunk of subjects with its gradient: the one function that is compiled."""
+
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jvtorch.effects.traits import Traits
+from jvtorch.integrals.integrand import Integrand
+from jvtorch.integrals.quadrature import Rule
+from jvtorch.integrals.structure import Coefficients, Form
+from jvtorch.markers.series import PaddedRows, Subjects, Triangles, Weights
+from jvtorch.runtime.compiled import Function, compile_function
+from jvtorch.runtime.tensors import list_tensors, map_tensors
+
+# Chains, subjects, nodes, visits and the sizes of the designs may vary without a new compilation.
+AXES: dict[type, dict[str, str]] = {
+    Coefficients: {"log_variance": "c", "covariance": "c..", "outcome": "c.z", "ancillary": "c.", "bent": "c."}
+    | {"shift": "c.e"},
+    Traits: {"scores": "en", "doubt": "dn", "level_fixed": "pn", "level_random": ".n", "doubts": "dee"},
+    Weights: {"reached": "cp", "within": "cr", "variance": "cs", "residual": "c."},
+    Subjects: {"visits": "n", "floor": "n", "outcome": ".n", "has_outcome": "n", "covariates": "zn"},
+    Triangles: {"random": "..n", "reached": "p.n", "leftover": "rmn"},
+    PaddedRows: {"random": ".mn", "fixed": "pmn", "mask": "mn", "spans": ".n", "variance": "smn", "gaps": "mn"},
+    Rule: {"points": "k", "log_weights": "k"},
+}
+POINT_AXES = {"inner": "i", "rule": "j"}  # the first axis of the rules in g and in b
+
+
+def kernel(coefficients: Coefficients, subjects: Subjects, rule: Rule, form: Form) -> Sequence[Tensor]:
+    """The log likelihood (chains,), then its gradient in each tensor of the coefficients."""
+    with torch.enable_grad():
+        leaves = map_tensors(lambda tensor: tensor.detach().requires_grad_(), coefficients)
+        value = Integrand(form, leaves, subjects).log_likelihood(rule.place).sum(1)
+        return value.detach(), *torch.autograd.grad(value.sum(), list_tensors(leaves), materialize_grads=True)
+
+
+def compiled_kernel(
+    coefficients: Coefficients, subjects: Subjects, rule: Rule, form: Form, announce: Callable[[], None]
+) -> Function:
+    """`kernel`, compiled for this form, precision, number of random terms and number of placement steps."""
+    arguments = coefficients, subjects, rule, form
+    return compile_function(kernel, arguments, _axes(arguments), announce)
+
+
+def _axes(record: Any, letter: str = "") -> list[str]:
+    words = []
+    for name, field in zip(getattr(record, "_fields", repeat("")), record, strict=False):
+        if isinstance(field, Tensor):
+            words.append(AXES.get(type(record), {}).get(name, letter.ljust(field.dim(), ".")))
+        elif isinstance(field, tuple):
+            words += _axes(field, POINT_AXES.get(name, ""))
+    return words

@@ -1,0 +1,123 @@
+"""Share a cohort's subjects among the processes of torch.distributed.
+
+The first process runs the whole fit. The others hold a shard each and answer its calls, so they need no data file,
+no random numbers and no checkpoint, and a run resumes with any number of them.
+"""
+
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, cast
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+
+from jvtorch.integrals.cohort_likelihood import CohortLikelihood, Quadrature, count_batches
+from jvtorch.integrals.structure import Coefficients, Structure
+from jvtorch.markers.series import Subjects
+from jvtorch.runtime.tensors import to_device
+
+CPU = torch.device("cpu")
+_workers = 0  # the other processes, while this one leads them
+_awaited = False  # whether they wait for its part of a sum, and so could hear no goodbye
+
+
+@contextmanager
+def launched() -> Iterator[bool]:
+    """Join the group that torchrun started, if it did. Yields whether this process leads; the others have served."""
+    global _workers
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
+        yield True
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    # The leader may read, compile or write its report for long between calls.
+    distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=timedelta(days=1)
+    )
+    try:
+        if distributed.get_rank() > 0:
+            _serve()
+            yield False
+            return
+        _workers = distributed.get_world_size() - 1
+        try:
+            yield True
+        finally:
+            _workers = 0
+            with suppress(RuntimeError):  # from a worker that has died
+                if not _awaited:
+                    _exchange(None)
+    finally:
+        distributed.destroy_process_group()
+
+
+def cohort_likelihood(
+    structure: Structure, subjects: Subjects, device: torch.device, announce: Callable[[str], None], shared: bool
+) -> CohortLikelihood:
+    """A cohort's likelihood: if `shared`, over all the processes that were `launched`."""
+    size, processes = len(subjects.visits), 1 + _workers
+    if not shared or processes == 1 or size < 2 * processes:
+        return CohortLikelihood(structure, subjects, count_batches(size, device), device, announce)
+    batches = count_batches(size // processes, device)
+    owner = torch.arange(size) // batches % processes  # so that every shard has a part of every minibatch
+    shards = [subjects.select(owner == rank).compact() for rank in range(processes)]
+    _exchange(("start", (structure, batches, device.type)))
+    distributed.scatter_object_list([None], [None, *shards[1:]])
+    return _Leader(structure, shards[0], batches, device, announce)
+
+
+class _Leader(CohortLikelihood):
+    """The first shard, whose results are summed with the others' by one all-reduce."""
+
+    def use(self, rule: Quadrature, steps: int, compiled: bool) -> None:
+        _exchange(("use", (rule, steps, compiled)))
+        super().use(rule, steps, compiled)
+
+    def with_gradients(self, coefficients: Coefficients, batch: int | None) -> Sequence[Tensor]:
+        return _ask(super().with_gradients, coefficients, batch)
+
+    def on_wide_grid(self, coefficients: Coefficients, points: int, fineness: int) -> Sequence[Tensor]:
+        return _ask(super().on_wide_grid, coefficients, points, fineness)
+
+
+def _ask(method: Callable[..., Sequence[Tensor]], *arguments: Any) -> Sequence[Tensor]:
+    global _awaited
+    _awaited = True
+    _exchange((method.__name__, arguments))
+    results = _total(method(*arguments))
+    _awaited = False
+    return results
+
+
+def _serve() -> None:
+    """Answer the leader until it is done. Signals are the leader's to act on, which first saves the run."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    shard: Any = None
+    while (message := _exchange(None)) is not None:
+        name, arguments = message
+        if name == "start":
+            structure, batches, kind = arguments
+            distributed.scatter_object_list(received := [None])
+            shard = CohortLikelihood(structure, cast(Subjects, received[0]), batches, torch.device(kind))
+        elif (results := getattr(shard, name)(*to_device(arguments, shard.device))) is not None:
+            _total(results)
+
+
+def _exchange(message: Any) -> Any:
+    """The leader's message, in every process."""
+    box = [to_device(message, CPU)]
+    distributed.broadcast_object_list(box, device=CPU)
+    return box[0]
+
+
+def _total(results: Sequence[Tensor]) -> Sequence[Tensor]:
+    flat = torch.cat([each.flatten() for each in results])
+    distributed.all_reduce(flat)
+    return [
+        part.view_as(each) for part, each in zip(flat.split([each.numel() for each in results]), results, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""The marker's, the effects' and the outcome's parameters as one vector, and its prior."""

@@ -1,0 +1,59 @@
+"""Working units: orthonormal designs, a standardised marker, and the scales of the outcome's terms."""
+
+import torch
+from torch import Tensor
+
+from jvtorch.errors import InputError
+from jvtorch.outcomes.predictor import Predictor
+from jvtorch.parameters.normal_rules import sobol_normals
+
+COLLINEAR = 1e-11
+BENT_POINTS = 64
+
+
+def orthonormal_basis(design: Tensor, order: list[int], names: list[str], role: str) -> Tensor:
+    """B (k, k) such that the columns of `design` (rows, k) @ B are orthonormal, Gram-Schmidt fashion in `order`.
+
+    Collinear columns are an error that names them.
+    """
+    ordered = design[:, order]
+    triangle = torch.linalg.qr(
+        torch.nn.functional.pad(ordered, (0, 0, 0, max(0, len(order) - len(design)))), mode="r"
+    ).R
+    sizes = ordered.norm(dim=0)
+    for index in (triangle.diagonal().abs() <= COLLINEAR * sizes).nonzero()[:1, 0].tolist():
+        weights = torch.linalg.solve_triangular(triangle[:index, :index], triangle[:index, index, None], upper=True)[
+            :, 0
+        ]
+        partners = [
+            names[order[other]] for other in range(index) if abs(weights[other]) * sizes[other] > 1e-6 * sizes[index]
+        ]
+        relation = f"is a combination of {', '.join(partners)}" if partners else "is zero in every row"
+        raise InputError(
+            f"The terms of `{role}` are collinear in the data used: {names[order[index]]} {relation}. Drop one."
+        )
+    identity = torch.eye(len(order), dtype=design.dtype)
+    basis = torch.zeros_like(identity)
+    index = torch.tensor(order, dtype=torch.long)
+    signed = triangle * triangle.diagonal().sign()[:, None]
+    basis[index[:, None], index] = torch.linalg.solve_triangular(signed, identity, upper=True)
+    return basis
+
+
+def population_design(predictor: Predictor, centre: Tensor, factor: Tensor, covariates: Tensor) -> Tensor:
+    """A few rows whose Gram matrix is the second moment of the outcome's design over the population.
+
+    The effects (b, level, u) are Normal(`centre`, `factor` `factor`'), independent of `covariates` (k, subjects).
+    Where the design is linear in b, as it is in the covariates, a handful of points in those is exact.
+    """
+    size = factor.shape[1]
+    scores = torch.linspace(-4, 4, 41, dtype=centre.dtype)
+    direction = torch.nn.functional.normalize(factor[-1], dim=0)
+    along = factor @ direction
+    corners = torch.eye(size, dtype=centre.dtype) * size**0.5
+    points = sobol_normals(BENT_POINTS, size) if predictor.curves.bent else torch.cat([corners, -corners])
+    effects = centre + scores[:, None, None, None] * along + (points @ (factor - along.outer(direction)).T)[:, None]
+    rows = torch.linalg.qr(covariates.T / covariates.shape[1] ** 0.5, mode="r").R
+    weights = (-0.5 * scores**2).softmax(0) / len(points)
+    design = predictor.design(effects, rows)
+    return (design * weights.sqrt()[:, None, None, None]).flatten(0, 2)

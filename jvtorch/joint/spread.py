@@ -1,0 +1,63 @@
+"""How the subject effects are spread over the whole population, differences in covariates included."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from jvtorch.effects.traits import Traits
+from jvtorch.joint.parametrisation import Parametrisation, Population
+
+MOST_GROUPS, LEAST_GROUP_SIZE = 50, 10
+BISECTIONS = 60
+
+
+class Spread(NamedTuple):
+    """Of (b, level, u), in the user's units. Each alone is a mixture of normals, one for a group of like subjects."""
+
+    centre: Tensor  # (q + 2,)
+    covariance: Tensor  # (q + 2, q + 2)
+    shares: Tensor  # (groups,)
+    means: Tensor  # (groups, q + 2)
+    variances: Tensor  # (groups, q + 2)
+
+    def exponential_moments(self, index: int, power: float) -> tuple[float, float]:
+        """The mean and SD of exp(power times one of them)."""
+        means, variances = power * self.means[:, index], power**2 * self.variances[:, index]
+        expected = (means + variances / 2).exp()
+        mean = self.shares @ expected
+        return float(mean), math.sqrt(self.shares @ (expected**2 * variances.expm1() + (expected - mean) ** 2))
+
+    def quantiles(self, index: int, probabilities: Tensor) -> Tensor:
+        """The quantiles of one of them, which lie between the least and the greatest of its groups'."""
+        means, sds = self.means[:, index], self.variances[:, index].sqrt()
+        low, high = (means + sds * torch.special.ndtri(probabilities)[..., None]).aminmax(dim=-1)
+        for _ in range(BISECTIONS):
+            middle = (low + high) / 2
+            is_above = torch.special.ndtr((middle[..., None] - means) / sds) @ self.shares > probabilities
+            low, high = low.where(is_above, middle), middle.where(is_above, high)
+        return (low + high) / 2
+
+
+def population_spread(maps: Parametrisation, draws: Population, traits: Traits) -> Spread:
+    """At the mean of some draws of the population, over the subjects whose `traits` these are."""
+    population, basis = Population(*(field.mean(0, keepdim=True) for field in draws)), maps.latent_basis
+    slopes = maps.shifts.slopes(population.shift)
+    own = traits.covariance(draws.covariance.mean(0, keepdim=True), slopes)[:, :, 0].permute(2, 0, 1)
+    means = maps.latents(population, maps.own_centre(population, traits), traits)[0]
+    loadings = basis.repeat(1 if traits.level_random is None else len(means), 1, 1)
+    if traits.level_random is not None:
+        loadings[:, -2, :-1] += traits.level_random.T
+    covariances = loadings @ own @ loadings.mT
+    centre, (ordered, order) = means.mean(0), means.sort(dim=0, stable=True)
+    variances = covariances.diagonal(dim1=1, dim2=2).expand_as(means).gather(0, order)
+    count = min(MOST_GROUPS, max(1, len(means) // LEAST_GROUP_SIZE))
+    groups = list(zip(ordered.tensor_split(count), variances.tensor_split(count), strict=True))
+    return Spread(
+        centre,
+        covariances.mean(0) + (means - centre).T @ (means - centre) / len(means),
+        means.new_tensor([len(members) / len(means) for members, _ in groups]),
+        torch.stack([members.mean(0) for members, _ in groups]),
+        torch.stack([members.var(0, correction=0) + within.mean(0) for members, within in groups]),
+    )

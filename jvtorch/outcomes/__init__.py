@@ -1,0 +1,1 @@
+"""The outcome families, a file each. `table` lists them."""

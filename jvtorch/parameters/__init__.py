@@ -1,0 +1,1 @@
+"""Blocks of parameters, with the algebra that they share."""

@@ -1,0 +1,1 @@
+"""Threads, devices, compiling and CUDA graphs. Nothing here knows the model."""

@@ -1,0 +1,37 @@
+"""Choose a device, and keep a run apart from the caller's torch settings."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from jvtorch.errors import InputError
+from jvtorch.runtime.threads import own_threads
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    """`"auto"` takes CUDA where there is one. Asking for a device that is missing is an error."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError, TypeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(
+            f"The device {name!r} cannot be used. Choose 'auto', 'cpu', 'cuda' or 'cuda:N'; a fit needs float64."
+        )
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"The device {name!r} is not available: torch sees {torch.cuda.device_count()} CUDA devices.")
+    return device
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Run on our own threads, making tensors on the CPU, outside inference mode."""
+    # Once glibc has freed a block this large, it stops handing each chunk's arrays back to the system,
+    # where faulting them in again takes up to two thirds of a gradient's time.
+    torch.empty(30_000_000, dtype=torch.uint8, device="cpu")
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with own_threads(), torch.inference_mode(False), on_cpu:
+        yield

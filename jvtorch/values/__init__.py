@@ -1,0 +1,1 @@
+"""Single columns: their numbers, dates and labels, and summaries of them that can be shared."""
