@@ -32,8 +32,8 @@ from jvtorch.fitting.result import Result
 from jvtorch.fitting.run import fit_cohort
 from jvtorch.formulas.latent import check_latent_terms
 from jvtorch.formulas.specification import Specification
-from jvtorch.integrals.cohort_likelihood import Quadrature
-from jvtorch.joint.prior_choices import parse_priors
+from jvtorch.integrals.base import Quadrature
+from jvtorch.joint.prior import parse_priors
 from jvtorch.report import printing
 from jvtorch.runtime.devices import isolated
 from jvtorch.storage.checkpoint import read as read_saved
@@ -58,8 +58,8 @@ class JointModel:
         `log_variance`. None fits the marker alone. A survival outcome is written `Surv(time, event)` or
         `Surv(entry, time, event)`, and a count may have a term `offset(log(exposure))`.
     family
-        The outcome's distribution: `"binary"` (logit), `"probit"`, `"ordinal"`, `"nominal"`, `"gaussian"`,
-        `"poisson"`, `"negative_binomial"` or `"survival"`.
+        The outcome's distribution: `"binary"` (logit), `"probit"`, `"cloglog"`, `"ordinal"`, `"nominal"`,
+        `"gaussian"`, `"poisson"`, `"negative_binomial"` or `"survival"`.
     variance
         The right side of a formula for the log residual variance.
     random_variance
@@ -310,21 +310,19 @@ class JointModel:
         """The model on these data as a Pyro model of no arguments, and the names of its parameters.
 
         Both forms have the unconstrained latent site `position`, and the deterministic site `parameters` in the
-        user's units. `"full"` also has `effects`, (subjects, q + 1); `"collapsed"` integrates those out.
+        user's units. `"collapsed"` integrates the subject effects out. `"full"` is generative: it also has a site for
+        each parameter, under its name, then `effects` (subjects, q + 1), `marker` and `outcome`.
         """
         require_known("form", [form], ("full", "collapsed"))
         encoding, cohort = read_cohort(self.specification, visits, subjects)
-        blueprint, reduced, _ = prepare(encoding, cohort)
+        blueprint, integrator, _ = prepare(encoding, cohort)
         if form == "collapsed":
-            posterior = Posterior(reduced.structure, blueprint.prior(), reduced.subjects, torch.device("cpu"))
-            posterior.use_rule(
-                Quadrature(True, 47, 21)
-            )  # another algorithm will not ask the quadrature to check itself
+            posterior = Posterior(integrator, blueprint.prior(), torch.device("cpu"))
+            # Another algorithm will not ask the quadrature to check itself.
+            posterior.likelihood.use_rule(Quadrature(True, 47, 21))
             return partial(posterior.model, report=True), blueprint.names
         (padded,) = blueprint.padded(cohort, [torch.arange(len(cohort.counts))])
-        return partial(
-            full_model, reduced.structure, blueprint.prior(), padded, reduced.subjects.ready()
-        ), blueprint.names
+        return partial(full_model, integrator, blueprint.prior(), blueprint.names, padded), blueprint.names
 
 
 @isolated()

@@ -40,10 +40,10 @@ def replicate(subjects: int, options: dict[str, object], seed: int) -> pd.Series
     """The share of the draws below each true value."""
     blueprint, simulator = pilot(subjects)
     with seeded(seed) as random:
-        truth = blueprint.draw_prior(1, random)
+        truth = blueprint.prior().draw(1, random)
         cohort, _ = simulator.draw(truth)
     result = fit_frozen(blueprint, cohort, Options.from_mapping({"seed": seed, "progress": False} | options))
-    ranks = (result.draws.flatten(0, 1) < blueprint.maps.report(truth)).double().mean(0)
+    ranks = (result.draws.flatten(0, 1) < blueprint.joint.report(truth)).double().mean(0)
     return pd.Series(ranks.numpy(), result.names)
 
 

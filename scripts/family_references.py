@@ -14,7 +14,7 @@ import pandas as pd
 import jvtorch as jv
 from jvtorch.data.reading import read_cohort
 from jvtorch.fitting.pilot import prepare
-from jvtorch.joint.prior_choices import group_of
+from jvtorch.parameters.priors import group_of
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "tests/references"
@@ -43,7 +43,7 @@ def reference_model(case: str) -> jv.JointModel:
 
 def peer_command(python: Path, case: str, path: Path, draws: int) -> list[str]:
     """What runs NumPyro on a cohort's file."""
-    family = prepare(*read_cohort(reference_model(case).specification, jv.read(path), None))[0].maps.family
+    family = prepare(*read_cohort(reference_model(case).specification, jv.read(path), None))[0].joint.outcome.family
     knots = json.dumps(getattr(family, "knots", []))
     return list(map(str, [python, ROOT / "scripts/peers/run_families.py", path, case, 4, 1000, draws, knots]))
 

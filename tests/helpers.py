@@ -7,7 +7,6 @@ import jvtorch as jv
 from jvtorch.data.reading import read_cohort
 from jvtorch.density.posterior import Posterior
 from jvtorch.fitting.pilot import prepare
-from jvtorch.integrals.chunks import map_effects
 
 MODEL = jv.JointModel("id", "y ~ t + sex", random="t", outcome="w ~ b0 + b1 + variance + age", correlate="coefficients")
 
@@ -18,8 +17,8 @@ def encode(model, visits, subjects=None):
 
 def posterior_of(model, visits, subjects=None):
     """The blueprint, the posterior and the search's start."""
-    blueprint, reduced, start = prepare(*encode(model, visits, subjects))
-    return blueprint, Posterior(reduced.structure, blueprint.prior(), reduced.subjects, torch.device("cpu")), start
+    blueprint, integrator, start = prepare(*encode(model, visits, subjects))
+    return blueprint, Posterior(integrator, blueprint.prior(), torch.device("cpu")), start
 
 
 def quick(model, visits, subjects=None, **options):
@@ -64,7 +63,8 @@ def new_subjects(draws, patient):
     return (b0, b1, u), np.prod(densities, 0)
 
 
-def drawn_effects(*arguments):
+def drawn_effects(integrator, population, count, with_outcome, nodes=21):
     """Every draw of `map_effects`, (draws, subjects, q + 1)."""
-    table = map_effects(lambda _, each: each.flatten(0, 1).transpose(0, 1), *arguments)
+    integrator = integrator._replace(rule=integrator.rule._replace(nodes=nodes))
+    table = integrator.map_effects(lambda _, each: each.flatten(0, 1).transpose(0, 1), population, count, with_outcome)
     return torch.from_numpy(table).transpose(0, 1)

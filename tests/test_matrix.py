@@ -11,7 +11,7 @@ from jvtorch.analysis.checks import predictive as predictive_checks
 from jvtorch.analysis.prediction import risks
 from jvtorch.examples import CASES, cohort
 from jvtorch.inference import svi
-from jvtorch.integrals import chunks
+from jvtorch.integrals import collapsed
 from jvtorch.report import page
 
 MODELS = {name: (name, case.model) for name, case in CASES.items()} | {
@@ -42,7 +42,7 @@ def few_draws(hurried, monkeypatch):
     monkeypatch.setattr(risks, "RISK_DRAWS", 20)
     monkeypatch.setattr(subject_effects, "POPULATION_DRAWS", 2)
     monkeypatch.setattr(svi, "STAGE_STEPS", 4)
-    monkeypatch.setattr(chunks, "EFFECT_NODES", 11)
+    monkeypatch.setattr(collapsed, "EFFECT_NODES", 11)
     monkeypatch.setattr(page, "_image", lambda figure, description: description)
 
 

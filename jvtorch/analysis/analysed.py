@@ -176,9 +176,14 @@ class Analysed:
         p-value. `"marker"` has the density of the observed marker and of some replicates.
         """
         require_known("table", [table], ("summary", "subjects", "marker"))
+        return keyed(getattr(self.all_checks(seed), table).copy())
+
+    @isolated()
+    def all_checks(self, seed: int = 0) -> Checks:
+        """The tables of `check`, with what the figures need to know of their rows."""
         if seed not in self._checks:
             self._checks[seed] = posterior_checks(self.result, self.cohort, seed)
-        return keyed(getattr(self._checks[seed], table).copy())
+        return self._checks[seed]
 
     @cached_property
     @isolated()
@@ -203,7 +208,10 @@ class Analysed:
         part = part or ("outcome" if blueprint.encoding.outcome else "marker")
         require_known("part", [part], ("outcome", "marker"))
         if part == "outcome":
-            table, subjects = two_stage(blueprint.encoding, self.cohort, blueprint.knots), data.with_outcome
+            table, subjects = (
+                two_stage(blueprint.encoding, self.cohort, blueprint.joint.outcome.knots),
+                data.with_outcome,
+            )
         else:
             table = population_mean(blueprint.encoding, self.cohort, ("independence", "exchangeable"))
             subjects = data.subjects - data.without_visits

@@ -37,7 +37,7 @@ def to_arviz(result: Result, cohort: Cohort | None, at_any_size: bool, individua
         )
         return tree
     kept = np.linspace(0, draws - 1, count).round().astype(int)
-    table = subject_log_likelihood(result, cohort, result.blueprint.maps.restore(result.draws[:, kept].flatten(0, 1)))
+    table = subject_log_likelihood(result, cohort, result.blueprint.joint.restore(result.draws[:, kept].flatten(0, 1)))
     # A subject with nothing observed has a constant, which ArviZ refuses.
     rows = np.flatnonzero(((cohort.counts > 0) | cohort.outcome.isfinite()).numpy())
     table = table if len(rows) == len(table) else table[rows]

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,20 +25,20 @@ class Contrasts:
 
     def __init__(self, result: Result) -> None:
         self.blueprint, self.encoding = result.blueprint, result.blueprint.encoding
-        predictor = self.blueprint.outcome_terms()[0]
+        predictor = self.blueprint.joint.outcome.predictor
         if predictor is None or self.encoding.covariates is None:
             raise InputError("This model has no outcome, so it has no effects to contrast.")
         self.predictor, self.levels = predictor, self.encoding.covariates.levels
         self.predictors = variables(self.encoding.model.outcome_terms)
-        maps, population = self.blueprint.maps, result.population()
-        self.family, self.coefficients = maps.family, maps.user_outcome(population)
+        joint, population = self.blueprint.joint, result.population()
+        self.family, self.coefficients = joint.outcome.family, joint.outcome.coefficients(population)
         self.is_ratio = self.family.effect_scale.endswith("ratio")
         self.measure = "ratio" if self.is_ratio else "difference"
         self.spread, self.undetermined = result.spread, result.undetermined
 
     def _place(self, name: str) -> int:
-        """A latent name's place in (b, level, u)."""
-        return -1 if name in VARIANCE_NAMES else list(self.blueprint.coefficient_weights).index(name)
+        """A latent name's place among the latents."""
+        return self.predictor.layout.linear.get(name, self.predictor.layout.log_variance)
 
     def moments(self, name: str) -> tuple[float, float]:
         """A numeric predictor's population mean and SD."""
@@ -70,7 +70,9 @@ class Contrasts:
             usual = self.levels[name][0] if name in self.levels else self.moments(name)[0]
             values = pd.Series([setting.get(name, usual) for setting in settings], observed.index, object, name)
             observed[name] = columns.tidy(values, name in self.encoding.text_columns).array
-        covariates = self.blueprint.standard_covariates(torch.from_numpy(self.encoding.observed_columns(observed)))
+        covariates = self.blueprint.joint.outcome.standardise(
+            torch.from_numpy(self.encoding.observed_columns(observed))
+        )
         effects = torch.stack([self._effects(setting) for setting in settings])
         design = self.predictor.design(effects, covariates)
         if not design.isfinite().all():
@@ -78,7 +80,7 @@ class Contrasts:
         return design
 
     def _effects(self, setting: Mapping[str, Any]) -> Tensor:
-        """(b, level, u) at which the formula's own latent names have the values set, or else their means."""
+        """The latents at which the formula's own latent names have the values set, or else their means."""
         for name in filter(is_latent, setting):
             value = setting[name]
             if not isinstance(value, numbers.Real) or not math.isfinite(value) or (name in POWERS and value <= 0):
@@ -89,8 +91,8 @@ class Contrasts:
             raise InputError(f"{' and '.join(given)} are the same quantity. Set one of them.")
         for name in given or [name for name in self.predictors if name in VARIANCE_NAMES][:1]:
             value = setting.get(name, self.moments(name)[0])
-            effects[-1] = math.log(value) / POWERS[name] if name in POWERS else value
-        if names := [name for name in self.predictors if name in self.blueprint.coefficient_weights]:
+            effects[self._place(name)] = math.log(value) / POWERS[name] if name in POWERS else value
+        if names := [name for name in self.predictors if name in self.predictor.layout.linear]:
             places = list(map(self._place, names))
             effects[places] = effects.new_tensor([setting.get(name, self.moments(name)[0]) for name in names])
             covariance = self.spread.covariance[places][:, places]
@@ -149,29 +151,47 @@ def contrast(result: Result, pairs: Mapping[str, Any], at: Mapping[str, Any] | N
     return pd.DataFrame(contrasts.rows(pairs, at or {}), contrasts.index([", ".join(words)], "contrast"))
 
 
+class Step(NamedTuple):
+    """The two values of a predictor that a row of `effects` contrasts."""
+
+    predictor: str
+    value: Any
+    against: Any
+    per: str  # in words
+    is_one_sd: bool = False
+
+
+def effect_steps(contrasts: Contrasts, percentiles: tuple[float, float] | None = None) -> dict[str, Step]:
+    """By row. With `percentiles`, latent predictors go from the second of them to the first."""
+    steps: dict[str, Step] = {}
+    for name in contrasts.predictors:
+        if name in contrasts.levels:
+            reference, *others = contrasts.levels[name]
+            steps |= {f"{name}[{each}]": Step(name, each, reference, f"{each} against {reference}") for each in others}
+        elif not contrasts.is_continuous(name):
+            high, low = (contrasts.encoding.typical[name][end] for end in ("high", "low"))
+            steps[name] = Step(name, high, low, f"{columns.label(high)} against {columns.label(low)}")
+        elif percentiles and is_latent(name):
+            high, low = contrasts.quantiles(name, np.divide(percentiles, 100)).tolist()
+            steps[name] = Step(name, high, low, "percentile {:g} against {:g}".format(*percentiles))
+        else:
+            mean, sd = contrasts.moments(name)
+            steps[name] = Step(name, mean + sd, mean, f"1 population SD of {name} ({sd:.3g}) above its mean", True)
+    return steps
+
+
 def effects(
     result: Result, at: Mapping[str, Any] | None, percentiles: tuple[float, float] | None = None
 ) -> pd.DataFrame:
-    """See `Fit.effects`. With `percentiles`, latent predictors go from the second of them to the first."""
-    contrasts, rows = Contrasts(result), {}
-    for name in contrasts.predictors:
-        steps: dict[str, tuple[Any, Any, str]]
-        if name in contrasts.levels:
-            reference, *others = contrasts.levels[name]
-            steps = {f"{name}[{level}]": (level, reference, f"{level} against {reference}") for level in others}
-        elif not contrasts.is_continuous(name):
-            high, low = (contrasts.encoding.typical[name][end] for end in ("high", "low"))
-            steps = {name: (high, low, f"{columns.label(high)} against {columns.label(low)}")}
-        elif percentiles and is_latent(name):
-            high, low = contrasts.quantiles(name, np.divide(percentiles, 100)).tolist()
-            steps = {name: (high, low, "percentile {:g} against {:g}".format(*percentiles))}
-        else:
-            mean, sd = contrasts.moments(name)
-            steps = {name: (mean + sd, mean, f"1 population SD of {name} ({sd:.3g}) above its mean")}
-        for key, (value, against, per) in steps.items():
-            ends = {"per": per, "value": value, "against": against}
-            rows[key] = [row | ends for row in contrasts.rows({name: (value, against)}, _without(at, name))]
-    return pd.DataFrame([row for each in rows.values() for row in each], contrasts.index(list(rows), "predictor"))
+    """See `Fit.effects` and `effect_steps`."""
+    contrasts = Contrasts(result)
+    steps = effect_steps(contrasts, percentiles)
+    rows = [
+        row | {"per": per, "value": value, "against": against}
+        for name, value, against, per, _ in steps.values()
+        for row in contrasts.rows({name: (value, against)}, _without(at, name))
+    ]
+    return pd.DataFrame(rows, contrasts.index(list(steps), "predictor"))
 
 
 def effect_curve(result: Result, name: str, at: Mapping[str, Any] | None) -> pd.DataFrame:

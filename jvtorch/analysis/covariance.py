@@ -13,7 +13,7 @@ from jvtorch.errors import InputError, require_known
 from jvtorch.fitting.covariance_design import grid_slots
 from jvtorch.fitting.result import Result
 from jvtorch.formulas.terms import variables
-from jvtorch.joint.parametrisation import Population
+from jvtorch.parameters.blocks import Population
 from jvtorch.values import columns
 
 DRAWS, MOST_TIMES = 2000, 100
@@ -57,22 +57,23 @@ def _visits(encoding: Encoding, times: Sequence[Any] | None, at: Mapping[str, An
 
 def _parts(result: Result, frame: pd.DataFrame) -> tuple[Tensor, Tensor]:
     """The covariances from the subjects' coefficients and from the residuals, each (draws, times, times)."""
-    maps, encoding = result.blueprint.maps, result.blueprint.encoding
+    joint, encoding = result.blueprint.joint, result.blueprint.encoding
     population, time = result.population(DRAWS), frame.iloc[:, 0]
     random, variance = (torch.from_numpy(design.matrix(frame)) for design in (encoding.random, encoding.variance))
-    if maps.residuals.grid:
-        grid_slots(maps.residuals, time)
+    if joint.residuals.grid:
+        grid_slots(joint.residuals, time)
     if result.maximum is not None:
-        estimate = maps.restore(result.maximum.inside[None])
+        estimate = joint.restore(result.maximum.inside[None])
         population = Population(*(torch.cat(pair) for pair in zip(estimate, population, strict=True)))
     # Over the whole population, what covariates explain of the effects is part of their spread.
-    factor = maps.effect_basis @ torch.cat([population.scale_tril, maps.shifts.slopes(population.shift)], 2)
-    loadings = random @ factor[:, :-1]
+    factor = joint.effects.basis @ torch.cat([population.scale_tril, joint.marker.shifts.slopes(population.shift)], 2)
+    loadings = random @ factor[:, joint.layout.coefficients]
     # The mean over subjects of a lognormal variance.
-    sd = (maps.user_log_variance(population) @ variance.T / 2 + factor[:, -1:].square().sum(2) / 4).exp()
-    correlation = maps.residuals.correlation(
-        maps.residuals.report(population.residual)[0], torch.tensor(time.to_numpy())
-    )
+    sd = (
+        joint.marker.log_variance(population.log_variance) @ variance.T / 2
+        + factor[:, joint.layout.log_variance, None].square().sum(2) / 4
+    ).exp()
+    correlation = joint.residuals.correlation(joint.residuals.report(population), torch.tensor(time.to_numpy()))
     return loadings @ loadings.mT, sd[:, :, None] * correlation * sd[:, None]
 
 

@@ -14,7 +14,7 @@ class SubjectRegression:
 
     def __init__(self, blueprint: Blueprint, cohort: Cohort) -> None:
         self.owner, self.counts = cohort.owner, cohort.counts
-        self.basis = blueprint.maps.effect_basis[:-1, :-1]
+        self.basis = blueprint.joint.effects.coefficient_basis
         self.design = cohort.random @ self.basis
         self.inverse, self.rank = torch.zeros_like(self.design), torch.zeros_like(self.counts)
         starts, rows = self.counts.cumsum(0) - self.counts, torch.arange(len(self.owner))

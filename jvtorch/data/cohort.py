@@ -1,5 +1,6 @@
 """A cohort as tensors, and the encoding that turns any frames into one the same way."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,11 +12,15 @@ from jvtorch.data.average_visit import AverageVisit
 from jvtorch.data.effect_covariates import EffectCovariates
 from jvtorch.data.responses import OutcomeCoding
 from jvtorch.data.tables import Tables, tidy_tables
+from jvtorch.effects.layout import EffectLayout
 from jvtorch.errors import InputError
 from jvtorch.formulas.design import Design, learn_response
-from jvtorch.formulas.latent import check_latent_terms, placeholders, with_placeholders
+from jvtorch.formulas.latent import build_predictor, check_latent_terms, placeholders, with_placeholders
 from jvtorch.formulas.specification import Specification
 from jvtorch.formulas.terms import source_column, variables
+from jvtorch.outcomes.base import Family
+from jvtorch.outcomes.observations import Observations
+from jvtorch.outcomes.predictor import Predictor
 from jvtorch.values import columns
 from jvtorch.values.disclosure import LEAST_CELL, round_quantiles, typical_times
 
@@ -25,20 +30,19 @@ MOST_TIMES = 10
 
 @dataclass(frozen=True)
 class Cohort:
-    """Visits in long form, sorted by subject, in the user's units. `density.series.pad` pads and masks them."""
+    """Visits in long form, sorted by subject, in the user's units. `markers.series.pad` pads and masks them."""
 
     tables: Tables
     counts: Tensor  # (subjects,): visits per subject
-    marker: Tensor  # (visits,)
+    marker: Tensor  # (visits,); NaN in a design that is still to be filled
     fixed: Tensor  # (visits, p)
     random: Tensor  # (visits, q)
     variance: Tensor  # (visits, 1 + s)
     covariates: Tensor  # (subjects, columns): the observed part of each outcome column; NaN where unknown
-    outcome: Tensor  # (subjects,): NaN where it, or one of its covariates, is unknown
-    exposure: Tensor  # (subjects, e): offsets, or entry and time
+    observations: Observations
     effect_covariates: Tensor  # (subjects, columns): centred; NaN where unknown
-    average_fixed: Tensor | None  # (subjects, p): see `AverageVisit`; None where it is the same for all
-    average_random: Tensor | None  # (subjects, q)
+    average_fixed: Tensor | None = None  # (subjects, p): see `AverageVisit`; None where it is the same for all
+    average_random: Tensor | None = None  # (subjects, q)
 
     @property
     def ids(self) -> pd.Index:
@@ -50,13 +54,18 @@ class Cohort:
         """Each visit's subject, (visits,)."""
         return torch.from_numpy(self.tables.owner)
 
+    @property
+    def outcome(self) -> Tensor:
+        """`Observations.value`."""
+        return self.observations.value
+
     def select(self, keep: np.ndarray) -> Cohort:
         """The subjects where `keep` (subjects,) is true."""
         visits = keep[self.tables.owner]
-        long = (each[visits] for each in (self.marker, self.fixed, self.random, self.variance))
-        short = (each[keep] for each in (self.covariates, self.outcome, self.exposure, self.effect_covariates))
-        averages = (None if each is None else each[keep] for each in (self.average_fixed, self.average_random))
-        return Cohort(self.tables.select(keep), self.counts[keep], *long, *short, *averages)
+        changed = {name: getattr(self, name)[visits] for name in ("marker", "fixed", "random", "variance")}
+        short = ("counts", "covariates", "effect_covariates", "average_fixed", "average_random")
+        changed |= {name: each[keep] for name in short if (each := getattr(self, name)) is not None}
+        return replace(self, tables=self.tables.select(keep), observations=self.observations.select(keep), **changed)
 
 
 @dataclass(frozen=True)
@@ -79,13 +88,17 @@ class Encoding:
     average_visit: AverageVisit | None = None
 
     @classmethod
-    def learn(cls, model: Specification, tables: Tables) -> Encoding:
-        """Learn levels, knots and scales from the rows that the fit will use."""
+    def learn(cls, model: Specification, tables: Tables, levels: tuple[str, ...] | None = None) -> Encoding:
+        """Learn levels, knots and scales from the rows that the fit will use.
+
+        A design that is to be filled gives the outcome's `levels`, and needs neither marker nor outcome.
+        """
         if tables.visits.empty:
             causes = "; ".join(f"{count:,} {cause}" for cause, count in tables.left_out.items())
             raise InputError(f"No visit can be used ({causes or 'there are no rows'}).")
         reference = dict(model.reference)
-        marker = learn_response(model.marker_response, tables.visits)
+        marker = Design([(model.marker_response,)], names=[model.marker_response.text])
+        marker = learn_response(model.marker_response, tables.visits) if levels is None else marker
         fixed = Design.learn(model.marker_terms, tables.visits, reference)
         random = Design.learn(model.random_terms, tables.visits, reference)
         if len(random.names) > MAX_RANDOM_TERMS:
@@ -106,10 +119,12 @@ class Encoding:
         named = {name: source_column(name) for name in model.subject_variables}
         reference = {name: reference[column] for name, column in named.items() if column in reference}
         if model.outcome_response is not None:
-            encoding = encoding._with_outcome(tables.subjects[model.outcome_variables], reference)
+            encoding = encoding._with_outcome(tables.subjects.filter(model.outcome_variables), reference, levels)
         return replace(encoding, effect_covariates=EffectCovariates.learn(model, tables, reference))
 
-    def _with_outcome(self, subjects: pd.DataFrame, reference: dict[str, object]) -> Encoding:
+    def _with_outcome(
+        self, subjects: pd.DataFrame, reference: dict[str, object], levels: tuple[str, ...] | None
+    ) -> Encoding:
         model = self.model
         complete = _with_ones(model, subjects.dropna())
         if complete.empty:
@@ -117,7 +132,7 @@ class Encoding:
             raise InputError(
                 f"No subject has the outcome and all its covariates: {missing.max():,} lack {missing.idxmax()!r}."
             )
-        outcome = OutcomeCoding.learn(model, complete)
+        outcome = OutcomeCoding.learn(model, complete, levels)
         covariates = Design.learn(with_placeholders(model.outcome_terms), complete, reference)
         numeric = [name for name in model.covariates if name not in covariates.levels]
         typical = {name: _summarise(columns.require_numbers(complete[name])) for name in numeric}
@@ -143,6 +158,21 @@ class Encoding:
         """The observed part of the outcome's design, for tidy subjects without missing values."""
         assert self.covariates is not None
         return self.covariates.matrix(_with_ones(self.model, subjects))
+
+    def predictor(self, layout: EffectLayout, scaling: Tensor, knots: dict[str, list[float]]) -> Predictor:
+        """The outcome's, for observed columns with these means and SDs."""
+        assert self.covariates is not None
+        own_level = self.average_visit is not None
+        return build_predictor(self.model.outcome_terms, self.covariates, scaling, layout, knots, own_level)
+
+    def learn_family(self, cohort: Cohort) -> Family:
+        """Freeze the scales of the outcome's family."""
+        known = cohort.observations.select(cohort.observations.known)
+        family = self.model.family_type.learn(known, len(self.outcome_levels), self.model.baseline)
+        if () in self.model.outcome_terms:
+            return family
+        # No coefficient could take the origin back.
+        return replace(family, origin=0.0, unit=math.hypot(family.unit, family.origin * family.is_continuous))
 
     def with_terms(self) -> Encoding:
         """Give the designs of a stored encoding their terms again, from the model's formulas."""
@@ -190,32 +220,36 @@ class Encoding:
             return needs.assign(**{name: tables.traits[name] for name in self.average_visit.steady})
         return needs
 
-    def cohort(self, tables: Tables) -> Cohort:
+    def cohort(self, tables: Tables, with_marker: bool = True) -> Cohort:
         """Evaluate the designs."""
-        size = len(tables.subjects)
-        covariates, outcome, exposure = np.zeros((size, 0)), np.full(size, np.nan), np.zeros((size, 0))
-        if self.covariates and self.outcome:
+        size, visits = len(tables.subjects), tables.visits
+        covariates, outcome = (
+            np.full((size, len(self.covariates.names) if self.covariates else 0), np.nan),
+            np.full(size, np.nan),
+        )
+        if self.outcome:
             has_response = set(self.model.outcome_variables) <= set(tables.subjects.columns)
             known = self.outcome_needs(tables, has_response).notna().all(axis=1).to_numpy()
-            rows = tables.subjects[known]
-            covariates, exposure = (
-                np.full((size, len(self.covariates.names)), np.nan),
-                self.outcome.exposure(tables.subjects),
-            )
-            covariates[known] = self.observed_columns(rows)
+            covariates[known] = self.observed_columns(tables.subjects[known])
             if has_response:
-                outcome[known] = self.outcome.outcome(self.model, rows)
-        marker, *designs = (
-            each.matrix(tables.visits) for each in (self.marker, self.fixed, self.random, self.variance)
+                outcome[known] = self.outcome.outcome(self.model, tables.subjects[known])
+        observations = self.outcome.observations(tables.subjects, outcome) if self.outcome else Observations.of(outcome)
+        arrays = {name: getattr(self, name).matrix(visits) for name in ("fixed", "random", "variance")} | {
+            "counts": np.bincount(tables.owner, minlength=size),
+            "marker": self.marker.matrix(visits)[:, 0] if with_marker else np.full(len(visits), np.nan),
+            "covariates": covariates,
+            "effect_covariates": self.effect_covariates.columns(tables.subjects)
+            if self.effect_covariates
+            else covariates[:, :0],
+        }
+        if self.average_visit:
+            arrays["average_fixed"] = self.average_visit.means(self.fixed, tables.traits)
+            arrays["average_random"] = self.average_visit.means(self.random, tables.traits)
+        return Cohort(
+            tables,
+            observations=observations,
+            **{name: torch.from_numpy(np.ascontiguousarray(each)) for name, each in arrays.items()},
         )
-        arrays = (np.bincount(tables.owner, minlength=size), marker[:, 0], *designs, covariates, outcome, exposure)
-        shifting = self.effect_covariates.columns(tables.subjects) if self.effect_covariates else np.zeros((size, 0))
-        averages = (
-            self.average_visit and torch.from_numpy(self.average_visit.means(design, tables.traits))
-            for design in (self.fixed, self.random)
-        )
-        tensors = (torch.from_numpy(np.ascontiguousarray(array)) for array in (*arrays, shifting))
-        return Cohort(tables, *tensors, *averages)
 
 
 def encode_cohort(model: Specification, visits: pd.DataFrame, subjects: pd.DataFrame | None) -> tuple[Encoding, Cohort]:

@@ -121,7 +121,7 @@ def _without_copies_of_the_marker(model: Specification, tables: Tables) -> list[
     """A baseline value of the marker comes from the subject's effects, so their means cannot depend on it."""
     terms = model.effect_terms
     numbers = tables.subjects[variables(terms)].select_dtypes(float)
-    if numbers.columns.empty:
+    if numbers.columns.empty or model.marker_response.variables[0] not in tables.visits:
         return terms
     order = tables.time_order(model.time or None)
     marker, owner = tables.visits[model.marker_response.variables[0]].to_numpy()[order], tables.owner[order]

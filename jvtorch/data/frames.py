@@ -52,7 +52,7 @@ class Frames:
         if subjects is not None:
             if (repeated := pd.Series(self.codes[1]).duplicated().to_numpy()).any():
                 shown = columns.label(self.ids[self.codes[1][repeated][0]])
-                advice = [START_AND_STOP] * (model.kind == "survival") + [SHARED_IDS]
+                advice = [START_AND_STOP] * (model.has_follow_up) + [SHARED_IDS]
                 raise InputError(f"`subjects` has more than one row with {subject} = {shown}. {' '.join(advice)}")
             if len(self.owner) and not np.isin(self.owner, self.codes[1]).any():
                 raise InputError(
@@ -108,11 +108,11 @@ class Frames:
     def _advice(self, name: str) -> str:
         """What to do about a column that changes within a subject, where it may not."""
         model = self.model
-        if name in model.response_variables and model.kind == "survival":
+        if name in model.response_variables and model.has_follow_up:
             return START_AND_STOP
         if name in model.response_variables or name == model.until_column:
             return "Give the same value on each of a subject's rows, or on one of them."
-        if model.kind == "survival":
+        if model.has_follow_up:
             return f"{CHANGING_COVARIATES} Use its value at entry: first({name}), if the first visit is no later."
         if model.offsets:
             return f"In the outcome formula, first({name}) takes the earliest."

@@ -97,6 +97,7 @@ def tidy_tables(
     subjects: pd.DataFrame | None,
     wanted: list[str],
     text_columns: Collection[str] = (),
+    with_marker: bool = True,
 ) -> Tables:
     """Check and tidy the frames. `wanted` names the subject-level variables to collect.
 
@@ -109,16 +110,17 @@ def tidy_tables(
                 f"The data have a column {name!r}, and in the outcome formula that name means the subject's own "
                 "effect. Rename the column."
             )
-    names = list(dict.fromkeys([*model.visit_variables, *filter(None, [model.time or None])]))
+    needed, time = model.visit_variables if with_marker else model.marker_predictors, [model.time] if model.time else []
+    names = list(dict.fromkeys([*needed, *time]))
     table = pd.DataFrame({name: frames.by_visit(name).array for name in names}, index=frames.ids[frames.owner])
-    for name in [*model.marker_response.variables[:1], *filter(None, [model.time or None])]:
+    for name in [*model.marker_response.variables[:with_marker], *time]:
         table[name] = columns.require_numbers(table[name]).array
 
     timing, is_empty = _timing_faults(model, frames, table), np.zeros(len(frames.ids), bool)
     if model.follow_up[1] and set(model.response_variables) <= set(wanted):
         is_empty, faults = _follow_up_faults(model, frames, table, timing)
         timing |= faults
-    faults = {f"missing {name}": table[name].isna().to_numpy() for name in model.visit_variables}
+    faults = {f"missing {name}": table[name].isna().to_numpy() for name in needed}
     faults |= {cause: fault | faults.get(cause, False) for cause, fault in timing.items()}
     left_out, usable = {f"missing {model.subject}": frames.without_id}, np.ones(len(table), bool)
     for cause, fault in faults.items():

@@ -2,27 +2,28 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
 class Shifts(NamedTuple):
-    """The maps of `effect_mean`, whose f coefficients are the pairs of an effect and a covariate that are free."""
+    """The scales of `effect_mean`, whose f coefficients are the pairs of an effect and a covariate that are free."""
 
     pairs: tuple[tuple[int, int], ...]  # each one's place among the effects, and among the covariates' columns
     basis: Tensor  # (f, f): the user's coefficients are basis @ working
     loadings: Tensor  # (f, q + 1, k): what each working coefficient adds to the working effects, per score
     carry: Tensor  # (p + 1 + s, f): how much of each the working mean and log variance could express instead
 
-    @classmethod
-    def none(cls, effects: int, coefficients: int) -> Shifts:
-        """For a model without effect covariates."""
-        zeros = torch.zeros((), dtype=torch.float64).new_zeros
-        return cls((), zeros(0, 0), zeros(0, effects, 0), zeros(coefficients, 0))
-
     def slopes(self, working: Tensor) -> Tensor:
         """The working effects per score, (chains, q + 1, k), from working coefficients (chains, f)."""
         return (working @ self.loadings.flatten(1)).unflatten(1, self.loadings.shape[1:])
+
+
+class AverageDesigns(NamedTuple):
+    """The average subject's designs, averaged over the cohort's visits. They define `level`."""
+
+    fixed: Tensor  # (p,)
+    random: Tensor  # (q,)
+    own_random: tuple[int, ...] = ()  # the random columns whose average differs between subjects
 
 
 class Traits(NamedTuple):
@@ -54,7 +55,10 @@ class Traits(NamedTuple):
         shared = covariance.permute(1, 2, 0)[..., None]
         if slopes is None or self.doubt is None or self.doubts is None:
             return shared
-        added = torch.einsum("cik,rkl,cjl->ijcr", slopes, self.doubts.to(slopes.dtype), slopes)
+        # Plain sums, since `einsum` would fix these sizes in the compiled kernel.
+        rows = slopes.transpose(0, 1)[:, :, None]
+        weighed = (rows[..., None, :] * self.doubts.to(slopes.dtype)).sum(-1)
+        added = (weighed[:, None] * rows).sum(-1)
         return shared + (added.flatten(0, 2) @ self.doubt.to(slopes.dtype)).unflatten(0, added.shape[:3])
 
     def own_level(self, reached: Tensor) -> Tensor | float:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.errors import InputError
-from jvtorch.joint.parametrisation import Parametrisation
+from jvtorch.joint.parameters import JointParameters
 from jvtorch.markers.residuals import Residuals
 from jvtorch.values import columns
 
@@ -65,20 +65,20 @@ def grid_slots(residuals: Residuals, time: pd.Series) -> Tensor:
     return slots
 
 
-def covariances_identify(maps: Parametrisation, cohort: Cohort, time: str | None) -> bool:
+def covariances_identify(joint: JointParameters, cohort: Cohort, time: str | None) -> bool:
     """Whether the covariances of a subject's visits tell the parameters of b and of the residuals apart."""
-    return any(_has_full_rank(maps, cohort, time, most) for most in (FIRST_VISITS, len(cohort.marker)))
+    return any(_has_full_rank(joint, cohort, time, most) for most in (FIRST_VISITS, len(cohort.marker)))
 
 
-def _has_full_rank(maps: Parametrisation, cohort: Cohort, time: str | None, most: int) -> bool:
+def _has_full_rank(joint: JointParameters, cohort: Cohort, time: str | None, most: int) -> bool:
     """Of the covariances' derivatives in those parameters, at an arbitrary point."""
-    residuals, owner = maps.residuals, cohort.owner[:most]
-    random = cohort.random[:most] @ maps.effect_basis[:-1, :-1] * (-maps.log_variance_origin / 2).exp()
-    variance = cohort.variance[:most] @ maps.variance_basis
+    residuals, owner = joint.residuals, cohort.owner[:most]
+    random = cohort.random[:most] @ joint.effects.coefficient_basis / joint.marker.unit
+    variance = cohort.variance[:most] @ joint.marker.log_variance.basis
     sd = (variance @ torch.arange(variance.shape[1]).double().sin() / variance.shape[1]).exp()
     times = torch.tensor(cohort.tables.visits[time].to_numpy()[:most]) if residuals.size else 0 * sd
     q = random.shape[1]
-    first, second = torch.tril_indices(q, q) if maps.correlate != "none" else torch.arange(q).expand(2, q)
+    first, second = torch.tril_indices(q, q) if joint.layout.correlate != "none" else torch.arange(q).expand(2, q)
     pairs = torch.triu_indices(len(residuals.grid), len(residuals.grid), 1)
     gram: Tensor | float = 0.0
     for lag in range(min(MAX_GRID, int(cohort.counts.max()))):

@@ -1,44 +1,43 @@
 """Freeze how the subject effects' means depend on covariates, and give any cohort's `Traits`."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from jvtorch.data.cohort import Cohort, Encoding
-from jvtorch.effects.traits import Shifts, Traits
-from jvtorch.joint.parametrisation import Parametrisation
+from jvtorch.effects.covariance import EffectCovariance
+from jvtorch.effects.traits import AverageDesigns, Shifts, Traits
+from jvtorch.joint.parameters import JointParameters
 from jvtorch.joint.scaling import orthonormal_basis
 
 HELD = 1e-7  # a column is spanned by others if they leave less than this share of its length
 BLOCK_VISITS = 65_536
 
 
-def learn_shifts(encoding: Encoding, cohort: Cohort, maps: Parametrisation) -> Shifts:
+def learn_shifts(
+    encoding: Encoding,
+    cohort: Cohort,
+    effects: EffectCovariance,
+    fixed_basis: Tensor,
+    variance_basis: Tensor,
+    unit: Tensor,
+) -> Shifts:
     """Skip each pair that the formulas already hold, and make the rest orthonormal, over visits, to what they hold."""
-    covariates, q = encoding.effect_covariates, maps.effects - 1
-    if covariates is None or maps.varying == 0:
-        return Shifts.none(maps.effects, sum(maps.sizes[:2]))
+    covariates, layout, zeros = encoding.effect_covariates, effects.layout, unit.new_zeros
+    if covariates is None:
+        return Shifts((), zeros(0, 0), zeros(0, layout.size, 0), zeros(len(fixed_basis) + len(variance_basis), 0))
     root, size = torch.from_numpy(covariates.root), len(covariates.names)
     if encoding.model.effect_covariates is not None:
         orthonormal_basis(root.T, list(range(size)), covariates.names, "effect_covariates")
     columns = torch.from_numpy(covariates.whiten(cohort.effect_covariates.numpy()).scores) @ root.T
-    unit, ones = (maps.log_variance_origin / 2).exp(), cohort.variance[:, :1]
-    parts = [_free_pairs(cohort.fixed, maps.mean_basis / unit, cohort.random, 1 / unit, columns, cohort.owner)]
-    spread = ones if maps.random_variance else ones[:, :0]
-    parts.append(_free_pairs(cohort.variance, maps.variance_basis, spread, 1.0, columns, cohort.owner))
-    pairs = [
-        (first + place // size, place % size) for first, part in zip((0, q), parts, strict=True) for place in part[0]
-    ]
-    if not pairs:
-        return Shifts.none(maps.effects, sum(maps.sizes[:2]))
-    basis, carry = (torch.block_diag(*(part[index] for part in parts)) for index in (1, 2))
-    effects, places = map(list, zip(*pairs, strict=True))
-    to_working = torch.block_diag(maps.effect_basis[:-1, :-1].inverse(), basis.new_ones(1, 1))
-    return Shifts(
-        tuple(pairs), basis, torch.einsum("gf,eg,gk->fek", basis, to_working[:, effects], root[places]), carry
-    )
+    intercept = cohort.variance[:, : layout.random_variance]
+    of_b, b_basis, b_carry = _free_pairs(cohort.fixed, fixed_basis, cohort.random, 1 / unit, columns, cohort.owner)
+    of_u, u_basis, u_carry = _free_pairs(cohort.variance, variance_basis, intercept, 1.0, columns, cohort.owner)
+    places = torch.tensor([*of_b, *(layout.log_variance * size + place for place in of_u)], dtype=torch.long)
+    basis, carry = torch.block_diag(b_basis, u_basis), torch.block_diag(b_carry, u_carry)
+    to_working = torch.block_diag(effects.coefficient_basis.inverse(), zeros(1, 1) + 1)
+    loadings = torch.einsum("gf,eg,gk->fek", basis, to_working[:, places // size], root[places % size])
+    return Shifts(tuple(divmod(place, size) for place in places.tolist()), basis, loadings, carry)
 
 
 def _free_pairs(
@@ -68,21 +67,20 @@ def _free_pairs(
     return free, basis, kept[:p, p:] @ basis
 
 
-def average_designs(cohort: Cohort) -> dict[str, Any]:
-    """The fields of `Parametrisation` that define `level`."""
+def average_designs(cohort: Cohort) -> AverageDesigns:
+    """Those of the average subject."""
     if cohort.average_fixed is None or cohort.average_random is None:
-        return {"level_fixed": cohort.fixed.mean(0), "level_random": cohort.random.mean(0)}
+        return AverageDesigns(cohort.fixed.mean(0), cohort.random.mean(0))
     known = cohort.average_fixed.isfinite().all(1)
     fixed, random = cohort.average_fixed[known], cohort.average_random[known]
     differs = (random - random[0]).abs().amax(0) > 1e-10 * cohort.random.abs().amax(0)
-    own = tuple(differs.nonzero()[:, 0].tolist())
-    return {"level_fixed": fixed.mean(0), "level_random": random.mean(0), "own_random": own}
+    return AverageDesigns(fixed.mean(0), random.mean(0), tuple(differs.nonzero()[:, 0].tolist()))
 
 
-def subject_traits(encoding: Encoding, cohort: Cohort, maps: Parametrisation) -> Traits:
+def subject_traits(encoding: Encoding, cohort: Cohort, joint: JointParameters) -> Traits:
     """A cohort's traits in working units. Where a subject's level is unknown, its own part is left at zero."""
     traits = Traits()
-    if encoding.effect_covariates is not None and maps.shifts.pairs:
+    if encoding.effect_covariates is not None and joint.marker.shifts.pairs:
         whitened = encoding.effect_covariates.whiten(cohort.effect_covariates.numpy())
         traits = traits._replace(scores=torch.from_numpy(whitened.scores).T)
         if whitened.covariances.any():
@@ -95,10 +93,10 @@ def subject_traits(encoding: Encoding, cohort: Cohort, maps: Parametrisation) ->
                 doubts=torch.from_numpy(doubts).unflatten(1, whitened.covariances.shape[1:]),
             )
     if cohort.average_fixed is not None and cohort.average_random is not None:
-        random = (cohort.average_random - maps.level_random).nan_to_num(0)
-        fixed = (cohort.average_fixed - maps.level_fixed).nan_to_num(0)
+        random = (cohort.average_random - joint.average.random).nan_to_num(0)
+        fixed = (cohort.average_fixed - joint.average.fixed).nan_to_num(0)
         traits = traits._replace(
-            level_fixed=torch.cat([-fixed @ maps.mean_basis, fixed @ maps.mean_origin[:, None]], 1).T,
-            level_random=(random @ maps.effect_basis[:-1, :-1]).T if maps.own_random else None,
+            level_fixed=torch.cat([-fixed @ joint.marker.mean.basis, fixed @ joint.marker.mean.origin[:, None]], 1).T,
+            level_random=(random @ joint.effects.coefficient_basis).T if joint.average.own_random else None,
         )
     return traits.select(slice(None))

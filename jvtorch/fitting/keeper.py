@@ -13,7 +13,7 @@ from jvtorch.formulas.specification import Specification
 from jvtorch.inference.maximum import MaximumState
 from jvtorch.inference.sampler import SamplerState
 from jvtorch.inference.svi import VariationalState
-from jvtorch.integrals.cohort_likelihood import Quadrature
+from jvtorch.integrals.base import Quadrature
 
 type State = SamplerState | VariationalState | MaximumState
 
@@ -28,8 +28,7 @@ class Checkpoint:
     seed: int
     device: str  # the kind of device that `generator` belongs to
     generator: Tensor
-    threads: int  # for the record: no number depends on them
-    compile_from: float  # see `Posterior`
+    compile_from: float  # see `CheckedLikelihood`
     rule: Quadrature
     quadrature_error: float
     modes: int

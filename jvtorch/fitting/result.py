@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from jvtorch.data.cohort import Cohort, Encoding
-from jvtorch.density.posterior import TOLERANCE
-from jvtorch.fitting.blueprint import Blueprint, Reduced
+from jvtorch.effects.traits import Traits
+from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.wald import Maximum
 from jvtorch.inference.diagnostics import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, chain_diagnostics
-from jvtorch.integrals.cohort_likelihood import Quadrature
-from jvtorch.joint.parametrisation import Population
-from jvtorch.joint.spread import Spread
+from jvtorch.integrals.base import Integrator, Quadrature
+from jvtorch.integrals.checked import TOLERANCE
+from jvtorch.joint.spread import Spread, population_spread
+from jvtorch.outcomes.parameters import OutcomePrior
+from jvtorch.parameters.blocks import Population
 
 PRIOR_SENSITIVITY = 0.75
 
@@ -72,16 +74,6 @@ class RunRecord:
     modes: int = 1
     pareto_k: float | None = None
 
-    @property
-    def nodes(self) -> int:
-        """The number of nodes in u that were needed."""
-        return self.rule.nodes
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The precision that the nodes needed."""
-        return torch.float64 if self.rule.double else torch.float32
-
 
 @dataclass(frozen=True)
 class Result:
@@ -92,7 +84,7 @@ class Result:
     statistics: dict[str, Tensor]  # HMC's, each (chains, draws)
     data: DataUsed
     run: RunRecord
-    spread: Spread  # of the subject effects over the whole cohort
+    cohort_spread: Spread | None  # where the subjects' covariates add to the effects' spread
     maximum: Maximum | None = None  # for ML, whose draws are from the estimates' normal approximation
 
     @cached_property
@@ -100,22 +92,28 @@ class Result:
         """The parameters."""
         return self.blueprint.names
 
-    def reduce(self, cohort: Cohort) -> Reduced:
-        """Any cohort in working units, with rules in g and b a little finer than the fit needed."""
-        reduced = self.blueprint.reduce(cohort)
-        return reduced._replace(structure=reduced.structure._replace(fineness=self.run.rule.fineness + 4))
+    @cached_property
+    def spread(self) -> Spread:
+        """Of the subject effects over the whole population."""
+        return self.cohort_spread or population_spread(self.blueprint.joint, self.population(), Traits())
+
+    def integrator(self, cohort: Cohort) -> Integrator:
+        """For any cohort, with rules in g and b a little finer than the fit needed."""
+        return self.blueprint.integrator(cohort)._replace(
+            rule=self.run.rule._replace(fineness=self.run.rule.fineness + 4)
+        )
 
     def population(self, count: int | None = None) -> Population:
         """All the draws, or up to `count` of them spread evenly, in working units."""
         flat = self.draws.flatten(0, 1)
         if count is not None and count < len(flat):
             flat = flat[torch.linspace(0, len(flat) - 1, count, dtype=torch.float64).long()]
-        return self.blueprint.maps.restore(flat)
+        return self.blueprint.joint.restore(flat)
 
     @property
     def undetermined(self) -> Tensor:
-        """Which of `Parametrisation.user_outcome`, (predictors, columns), have no interval, as under separation."""
-        flat, family = self.maximum.undetermined if self.maximum else [], self.blueprint.maps.family
+        """Which of `OutcomeParameters.coefficients`, (predictors, columns), have no interval, as under separation."""
+        flat, family = self.maximum.undetermined if self.maximum else [], self.blueprint.joint.outcome.family
         marks = [False] * family.hides_intercept + [name in flat for name in self.blueprint.outcome_names]
         return torch.tensor(marks, dtype=torch.bool).view(family.predictors, -1)
 
@@ -147,7 +145,7 @@ class Result:
         found = {"hmc": self._hmc_problems, "svi": self._svi_problems, "ml": self._ml_problems}[self.run.method]()
         if self.run.settled and not self.run.quadrature_error <= TOLERANCE:
             found.append(
-                f"the integral over subjects is inexact even with {self.run.nodes} nodes "
+                f"the integral over subjects is inexact even with {self.run.rule.nodes} nodes "
                 f"(error {self.run.quadrature_error:.2g}); "
                 "look for gross outliers in the marker, or for very vague priors"
             )
@@ -195,7 +193,8 @@ class Result:
         names = self.blueprint.outcome_names
         if not names or self.maximum is not None:
             return []
-        log_prior = self.blueprint.prior().outcome_log_density(self.population())
+        (prior,) = (each for each in self.blueprint.prior().blocks if isinstance(each, OutcomePrior))
+        log_prior = prior.coefficients.log_density(prior.centred(self.population()))
         effects = self.draws.flatten(0, 1)[:, list(map(self.names.index, names))]
         standard = (effects - effects.mean(0)) / effects.std(0)
         rates = (log_prior - log_prior.mean()) @ torch.stack([standard, standard.square()]) / len(standard)

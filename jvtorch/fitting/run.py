@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.density.posterior import Posterior
 from jvtorch.effects.traits import Traits
-from jvtorch.fitting.blueprint import Blueprint, Reduced
+from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.keeper import Checkpoint, Keeper, State
 from jvtorch.fitting.options import Options
 from jvtorch.fitting.pilot import prepare
@@ -27,10 +27,11 @@ from jvtorch.inference.maximum import MaximumState, run_maximum
 from jvtorch.inference.mode import find_mode, find_modes, head_start
 from jvtorch.inference.sampler import SamplerState, run_sampler, start_sampler
 from jvtorch.inference.svi import STAGE_STEPS, VariationalState, run_svi, start_svi
-from jvtorch.joint.parametrisation import Parametrisation
+from jvtorch.integrals.collapsed import CollapsedIntegrator
+from jvtorch.joint.parameters import JointParameters
 from jvtorch.joint.spread import population_spread
 from jvtorch.runtime.devices import choose_device, isolated
-from jvtorch.runtime.threads import thread_count
+from jvtorch.runtime.tensors import list_tensors
 
 LEAST_CHAINS, MOST_CHAINS = 8, 64
 CHEAP_CHAIN_POINTS = 16_000  # up to here, twice the chains take under 1.5 times as long on a CPU
@@ -46,33 +47,28 @@ def fit_cohort(encoding: Encoding, cohort: Cohort, keeper: Keeper) -> tuple[Resu
     with keeper.locked():
         if saved := keeper.load(model, cohort.tables.fingerprint(), device):
             cohort = saved.blueprint.encoding.cohort(cohort.tables)
-            return _run(saved.blueprint, cohort, saved.blueprint.reduce(cohort), saved, keeper), cohort
-        blueprint, reduced, start = prepare(encoding, cohort)
-        return _run(blueprint, cohort, reduced, start, keeper), cohort
+            return _run(saved.blueprint, cohort, saved.blueprint.integrator(cohort), saved, keeper), cohort
+        blueprint, integrator, start = prepare(encoding, cohort)
+        return _run(blueprint, cohort, integrator, start, keeper), cohort
 
 
 @isolated()
 def fit_frozen(blueprint: Blueprint, cohort: Cohort, options: Options) -> Result:
     """Fit a cohort under the units, knots and priors of another."""
-    return _run(blueprint, cohort, blueprint.reduce(cohort), blueprint.neutral_position(), Keeper(options))
+    return _run(blueprint, cohort, blueprint.integrator(cohort), blueprint.joint.start(), Keeper(options))
 
 
-def _run(blueprint: Blueprint, cohort: Cohort, reduced: Reduced, origin: Checkpoint | Tensor, keeper: Keeper) -> Result:
+def _run(
+    blueprint: Blueprint, cohort: Cohort, integrator: CollapsedIntegrator, origin: Checkpoint | Tensor, keeper: Keeper
+) -> Result:
     """Run from a checkpoint, or afresh from a position near the mode."""
     options, device = keeper.options, choose_device(keeper.options.device)
-    data = DataUsed.count(blueprint.encoding, cohort, reduced.floored)
+    data = DataUsed.count(blueprint.encoding, cohort, integrator.floored)
     compile_from = {None: COMPILE_FROM[options.method], True: 0, False: math.inf}[options.compile]
     announce = partial(tqdm.write, file=sys.stderr) if options.progress else lambda message: None
     prior = blueprint.prior()  # checked even where it plays no part
-    posterior = Posterior(
-        reduced.structure,
-        None if options.method == "ml" else prior,
-        reduced.subjects,
-        device,
-        compile_from,
-        announce,
-        shared=True,
-    )
+    settings = {"compile_from": compile_from, "announce": announce, "shared": True}
+    posterior = Posterior(integrator, None if options.method == "ml" else prior, device, **settings)
     generator = torch.Generator(device)
     if isinstance(origin, Checkpoint):
         seed, modes, state = origin.seed, origin.modes, origin.state
@@ -113,7 +109,7 @@ class _Run:
     state: State
 
     def _common(self) -> dict[str, Any]:
-        quadrature = {"rule": self.posterior.rule, "quadrature_error": self.posterior.quadrature_error}
+        quadrature = {"rule": self.posterior.likelihood.rule, "quadrature_error": self.posterior.likelihood.error}
         return quadrature | {"method": self.options.method, "seed": self.seed, "modes": self.modes}
 
     def snapshot(self) -> Checkpoint:
@@ -122,32 +118,32 @@ class _Run:
             self.data.fingerprint,
             device=self.posterior.device.type,
             generator=self.generator.get_state(),
-            threads=thread_count(),
-            compile_from=self.posterior.compile_from,
+            compile_from=self.posterior.likelihood.compile_from,
             state=self.state,
             **self._common(),
         )
 
     def _record(self, **details: Any) -> RunRecord:
         return RunRecord(
-            device=str(self.posterior.device), compiled=self.posterior.compiled, **self._common(), **details
+            device=str(self.posterior.device), compiled=self.posterior.likelihood.compiled, **self._common(), **details
         )
 
     def _result(
         self, draws: Tensor, statistics: dict[str, Tensor], record: RunRecord, maximum: Maximum | None = None
     ) -> Result:
-        maps = self.blueprint.maps
-        spread = population_spread(maps, maps.restore(draws.flatten(0, 1)), self.traits)
+        joint, spread = self.blueprint.joint, None
+        if list_tensors(self.traits):
+            spread = population_spread(joint, joint.restore(draws.flatten(0, 1)), self.traits)
         return Result(self.blueprint, draws, statistics, self.data, record, spread, maximum)
 
     def finish(self, drive: Callable[..., None], bar: tqdm) -> Result:
         blueprint, posterior, state, draws = self.blueprint, self.posterior, self.state, self.options.draws
         if isinstance(state, MaximumState):
             drive(run_maximum(posterior, state), show=bar.update)
-            maximum, values = describe_maximum(posterior, state.approximation, blueprint.names, draws or ML_DRAWS)
+            maximum, values = describe_maximum(posterior, state.approximation, blueprint.parameters, draws or ML_DRAWS)
             record = self._record(warmup=state.rounds, settled=state.settled)
             return self._result(values[None], {}, record, maximum)
-        report = partial(_report, posterior.structure.parametrisation)
+        report = partial(_report, posterior.joint)
         if isinstance(state, VariationalState):
             drive(run_svi(posterior, state, self.generator), show=partial(bar.update, STAGE_STEPS))
             position, pareto_k = draw_approximation(posterior, state.transport, draws or SVI_DRAWS, self.generator)
@@ -163,25 +159,25 @@ class _Run:
 
 def _default_chains(posterior: Posterior) -> int:
     """More than the least where they are cheap, since much of a small cohort's gradient is a fixed cost."""
-    points = posterior.likelihood.structure.form().evaluations(posterior.rule.nodes) * posterior.size
+    points = posterior.likelihood.points
     if posterior.device.type == "cpu":
-        return 2 * LEAST_CHAINS if posterior.compiled and points <= CHEAP_CHAIN_POINTS else LEAST_CHAINS
-    fitting = posterior.likelihood.call_nodes // (4 * points)
+        return 2 * LEAST_CHAINS if posterior.likelihood.compiled and points <= CHEAP_CHAIN_POINTS else LEAST_CHAINS
+    fitting = posterior.likelihood.chunks.call_nodes // (4 * points)
     return min(MOST_CHAINS, max(LEAST_CHAINS, fitting // LEAST_CHAINS * LEAST_CHAINS))
 
 
 def _restore(saved: Checkpoint, posterior: Posterior, generator: torch.Generator) -> None:
-    posterior.compile_from, posterior.quadrature_error = saved.compile_from, saved.quadrature_error
-    posterior.use_rule(saved.rule)
+    posterior.likelihood.compile_from, posterior.likelihood.error = saved.compile_from, saved.quadrature_error
+    posterior.likelihood.use_rule(saved.rule)
     if saved.device == generator.device.type:
         generator.set_state(saved.generator)
     else:  # another kind of generator, seeded so as not to repeat the stream so far
         generator.manual_seed(int(np.random.SeedSequence(saved.generator.tolist()).generate_state(1)[0]))
 
 
-def _report(maps: Parametrisation, position: Tensor) -> np.ndarray:
+def _report(joint: JointParameters, position: Tensor) -> np.ndarray:
     """Positions (chains, draws, dimension) as parameters in the user's units."""
-    return maps.report(maps.constrain(position.flatten(0, 1))[0]).view(position.shape).cpu().numpy()
+    return joint.report(joint.constrain(position.flatten(0, 1))[0]).view(position.shape).cpu().numpy()
 
 
 def _show_sampler(bar: tqdm, state: SamplerState) -> Callable[[], None]:

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jvtorch.effects.layout import EffectLayout
 from jvtorch.errors import InputError
 from jvtorch.formulas.design import Design, check_knots, check_knots_reach, knot_probabilities, spline_argument
 from jvtorch.formulas.terms import VARIANCE_NAMES, Factor, Term, is_latent, variables
 from jvtorch.outcomes.expressions import evaluate
-from jvtorch.outcomes.predictor import CurveFactor, Curves, Predictor, variance_names
+from jvtorch.outcomes.predictor import CurveFactor, Curves, Predictor
 
 SAMPLE_POINTS = 2048
 
@@ -109,31 +110,24 @@ def knot_setting(factor: Factor) -> int | list[float]:
     return ast.literal_eval(settings[0]) if settings else 3
 
 
-def latent_values(effects: Tensor, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Every latent name's value, from (b, level, u) on the last axis. `weights` picks b0, b1, ... and level."""
-    values = {name: effects[..., :-1] @ each for name, each in weights.items()}
-    return values | variance_names(effects[..., -1], effects[..., -1].exp())
-
-
-def choose_knots(
-    terms: list[Term], centre: Tensor, covariance: Tensor, weights: dict[str, Tensor]
-) -> dict[str, list[float]]:
+def choose_knots(terms: list[Term], centre: Tensor, covariance: Tensor, layout: EffectLayout) -> dict[str, list[float]]:
     """The knots of each spline in own effects: those given, or quantiles over Normal(`centre`, `covariance`)."""
     uniforms = torch.quasirandom.SobolEngine(len(centre)).draw(SAMPLE_POINTS, dtype=torch.float64)
     sd = covariance.diagonal().sqrt().clamp(min=1e-150)
     variances, axes = torch.linalg.eigh(covariance / sd.outer(sd))
     scale = sd[:, None] * axes * variances.relu().sqrt()
-    root = torch.linalg.qr(scale.flip(0).T).R.T  # with u first, its quantiles are exact
+    order = torch.tensor([layout.log_variance, *reversed(layout.linear.values())])  # the first's quantiles are exact
+    root = torch.linalg.qr(scale[order].T).R.T
     root = root * torch.where(root.diagonal() < 0, -1, 1)
-    deviations = (torch.special.ndtri(uniforms + 0.5 / SAMPLE_POINTS) @ root.T).flip(1)
-    sample, widened = (latent_values(centre + width * deviations, weights) for width in (1, 2))
+    deviations = (torch.special.ndtri(uniforms + 0.5 / SAMPLE_POINTS) @ root.T)[:, order.argsort()]
+    sample, widened = (layout.named(centre + width * deviations) for width in (1, 2))
     knots = {}
     for factor in (factor for term in terms for factor in term if is_latent_factor(factor)):
         for name in factor.variables:
             if name not in sample:
-                raise InputError(f"The outcome uses {name}, but the random terms give only {', '.join(weights)}.")
+                raise InputError(f"The outcome uses {name}, but the random terms give only {', '.join(layout.linear)}.")
         values = evaluate(_expression(factor), sample).numpy()
-        reached = widened | {name: sample[name] for name in VARIANCE_NAMES}
+        reached = widened | {name: sample[name] for name in VARIANCE_NAMES if name in sample}
         if not evaluate(_expression(factor), reached).isfinite().all() or _divides_by_zero(factor, reached):
             raise InputError(f"{factor.text} is not a finite number at every value that subjects may have.")
         if factor.function == "rcs":
@@ -185,18 +179,16 @@ def _options(
 def build_predictor(
     terms: list[Term],
     design: Design,
-    mixing: Tensor,
-    effects: dict[str, Tensor],
+    scaling: Tensor,
+    layout: EffectLayout,
     knots: dict[str, list[float]],
     own_level: bool,
-) -> tuple[Predictor, list[str]]:
-    """The predictor and its columns' names.
-
-    `design` holds the observed parts, which `mixing` (its columns, k) recovers from standardised covariates.
-    `effects` gives b0, b1, ... and level as weights (q + 1,) on (b, level). See `Curves` for `own_level`.
-    """
+) -> Predictor:
+    """`design` holds the observed parts, with their means and SDs in `scaling`. See `Curves` for `own_level`."""
+    mixing = torch.cat([scaling[0][:, None], scaling[1].diag()[:, scaling[1] > 0]], 1)
+    effects = dict(zip(layout.linear, torch.eye(len(layout.linear), dtype=torch.float64), strict=True))
     meanings = {name: torch.cat([weights.new_zeros(1), weights]) for name, weights in effects.items()}
-    size, bent = len(effects.get("level", [0])), bent_names(terms)
+    size, bent = len(effects), bent_names(terms)
     constant = torch.eye(1 + size, dtype=torch.float64)[0]
     names, sources, products, loadings, has_coefficients = [], [], [], [], []
     for source, (name, owner) in enumerate(zip(design.names, design.owners, strict=True)):
@@ -228,4 +220,4 @@ def build_predictor(
     )
     directions = torch.cat([constant.new_zeros(0, size), *(effects[name][None] for name in bent)])
     fields = torch.stack(loadings), mixing[sources], directions, torch.tensor(has_coefficients)
-    return Predictor(curves, membership, *fields), names
+    return Predictor(tuple(names), layout, curves, membership, *fields)

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol
 from jvtorch.errors import InputError, require_known
 from jvtorch.formulas.syntax import parse_equation, parse_terms
 from jvtorch.formulas.terms import PICK, VARIANCE_NAMES, Factor, Term, is_latent, source_column, variables
+from jvtorch.outcomes.base import Family
 from jvtorch.outcomes.table import FAMILIES
 from jvtorch.values.columns import is_iso_date, label
 
@@ -91,26 +92,26 @@ class Specification:
         assert left is not None
         if left.function == "Surv" and self.family == "binary":
             object.__setattr__(self, "family", "survival")
-        if (left.function == "Surv") != (self.kind == "survival") or left.function == "offset":
+        if (left.function == "Surv") != ("Surv" in self.family_type.takes) or left.function == "offset":
             raise InputError(
                 f"family={self.family!r} does not go with the outcome {left.text}. A survival outcome, and no other, "
                 "is written Surv(time, event) or Surv(entry, time, event)."
             )
-        if self.kind == "survival" and self.time is None:
+        if self.has_follow_up and self.time is None:
             raise InputError(
                 "A survival outcome needs `time`, the column of the visits' times on the clock of Surv(), so that "
                 "visits after the event are left out. If every visit came before follow-up began, say time=False."
             )
         if not self.outcome_terms:
             raise InputError("`outcome` needs at least one term on its right side.")
-        if FAMILIES[self.family].hides_intercept and () not in self.outcome_terms:
+        if self.family_type.hides_intercept and () not in self.outcome_terms:
             raise InputError(f"family={self.family!r} takes care of the intercept itself. Leave out the 0.")
-        if self.offsets and self.kind != "count":
+        if self.offsets and "offset" not in self.family_type.takes:
             raise InputError(f"offset() is for counts, not for family={self.family!r}.")
-        if self.baseline != "spline" and self.kind != "survival":
+        if self.baseline != "spline" and "baseline" not in self.family_type.takes:
             raise InputError(f"`baseline` is for a survival outcome, not for family={self.family!r}.")
         if self.levels is not None:
-            if self.kind not in ("ordinal", "nominal"):
+            if "levels" not in self.family_type.takes:
                 raise InputError(f"`levels` is for an ordinal or nominal outcome, not for family={self.family!r}.")
             if not isinstance(self.levels, list | tuple) or len(set(map(label, self.levels))) < len(self.levels):
                 raise InputError(f"`levels` is a list of the outcome's classes, each once; it is {self.levels!r}.")
@@ -124,9 +125,14 @@ class Specification:
                 raise InputError(f"The outcome uses {name}, but with random='0' subjects have no coefficients.")
 
     @property
-    def kind(self) -> str:
-        """The kind of data that the family takes."""
-        return FAMILIES[self.family].kind
+    def family_type(self) -> type[Family]:
+        """The class of the outcome's family."""
+        return FAMILIES[self.family]
+
+    @property
+    def has_follow_up(self) -> bool:
+        """Whether the outcome is written with Surv()."""
+        return self.follow_up[1] is not None
 
     def arguments(self) -> dict[str, Any]:
         """The arguments that rebuild this model."""

@@ -18,12 +18,7 @@ from jvtorch.errors import InputError
 from jvtorch.formulas.checker import Checker
 from jvtorch.formulas.conditions import unparse_with_brackets
 from jvtorch.formulas.operators import MAX_TERMS, NUMBER_ADVICE, count_terms, find_doubts
-from jvtorch.formulas.terms import (
-    SPECIALS,
-    Factor,
-    Term,
-    is_latent,
-)
+from jvtorch.formulas.terms import SPECIALS, Factor, Term, is_latent
 from jvtorch.habits import foreign_function, foreign_punctuation
 
 MAX_CHARACTERS = 4000

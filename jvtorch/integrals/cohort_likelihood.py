@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from jvtorch.integrals.base import Quadrature
+from jvtorch.integrals.collapsed_model import Coefficients, CollapsedModel, IntegrandKind, Subjects
 from jvtorch.integrals.integrand import Integrand
 from jvtorch.integrals.kernel import compiled_kernel, kernel
 from jvtorch.integrals.quadrature import Rule, stretched_rule, wide_grid
-from jvtorch.integrals.structure import Coefficients, Form, Structure
-from jvtorch.markers.series import Subjects
 from jvtorch.runtime.compiled import Function
 from jvtorch.runtime.tensors import map_tensors, to_device
 from jvtorch.runtime.threads import in_threads
@@ -27,14 +27,6 @@ CPU_COMPILED_NODES = 35_000  # with less to pay for each call, the compiled kern
 THREAD_CHAINS = 16  # the most in one thread's piece of work
 GRID_FROM_BATCHES, GRID_SHARE = 3, 1 / 64  # from so many minibatches, the wide grid takes this share of them
 GPU_BYTES_PER_NODE = 4000  # autograd's arrays in float64, and a CUDA graph's copy of them
-
-
-class Quadrature(NamedTuple):
-    """The rules in use, by value."""
-
-    double: bool  # whether the nodes are in float64
-    nodes: int  # in u
-    fineness: int  # see `Structure`
 
 
 class Chunk(NamedTuple):
@@ -61,13 +53,13 @@ class CohortLikelihood:
 
     def __init__(
         self,
-        structure: Structure,
+        model: CollapsedModel,
         subjects: Subjects,
         batches: int,
         device: torch.device,
         announce: Callable[[str], None] = lambda message: None,
     ) -> None:
-        self.structure, self.subjects, self.batches = structure, subjects, batches
+        self.model, self.subjects, self.batches = model, subjects, batches
         self.device, self.announce, self.call_nodes = device, announce, call_nodes(device)
         self.compiled = self._compiling_failed = False
         self._map: Callable[..., Iterator[Any]] = in_threads if device.type == "cpu" else map
@@ -75,7 +67,7 @@ class CohortLikelihood:
 
     def use(self, rule: Quadrature, steps: int, compiled: bool) -> None:
         """Take these rules, with so many Newton steps of placement."""
-        self._dtype, self._steps = torch.float64 if rule.double else torch.float32, steps
+        self._dtype, self._steps = rule.dtype, steps
         self.compiled = compiled and not self._compiling_failed
         self._rules = self._make_rules(rule.nodes, rule.fineness)
         self._kernel: Function | None = None
@@ -83,8 +75,8 @@ class CohortLikelihood:
             most = CPU_CHUNK_SUBJECTS if self.device.type == "cpu" else len(self.subjects.visits)
             self._chunks = {self._dtype: [list(self._split(batch, most, self._dtype)) for batch in range(self.batches)]}
 
-    def _make_rules(self, nodes: int, fineness: int) -> tuple[Rule, Form]:
-        return to_device((stretched_rule(nodes, self._steps, self._dtype), self.structure.form(fineness)), self.device)
+    def _make_rules(self, nodes: int, fineness: int) -> tuple[Rule, IntegrandKind]:
+        return to_device((stretched_rule(nodes, self._steps, self._dtype), self.model.kind(fineness)), self.device)
 
     def _split(self, batch: int, most: int, dtype: torch.dtype) -> Iterator[Chunk]:
         """A minibatch in chunks. Where rows are kept, one long series must not pad the rest."""
@@ -100,17 +92,19 @@ class CohortLikelihood:
         """What `kernel` gives, for one minibatch or for all."""
         return self._total(coefficients, range(self.batches) if batch is None else [batch], *self._rules)
 
-    def _total(self, coefficients: Coefficients, batches: Iterable[int], rule: Rule, form: Form) -> Sequence[Tensor]:
+    def _total(
+        self, coefficients: Coefficients, batches: Iterable[int], rule: Rule, kind: IntegrandKind
+    ) -> Sequence[Tensor]:
         chunks = [chunk for batch in batches for chunk in self._chunks[self._dtype][batch]]
         run, on_cpu = self._kernel or self._choose_kernel(coefficients, chunks[0].subjects), self.device.type == "cpu"
         # The compiled kernel sums over its points in g without storing them.
-        points = (form._replace(inner=None) if self.compiled else form).evaluations(len(rule.points))
+        points = (kind._replace(inner=None) if self.compiled else kind).evaluations(len(rule.points))
         nodes = CPU_COMPILED_NODES if self.compiled and on_cpu else self.call_nodes
 
         def evaluate(piece: tuple[Coefficients, Chunk]) -> Sequence[Tensor]:
             block, (subjects, padding) = piece
             groups = _even_groups(block, nodes // ((points + padding) * len(subjects.visits)))
-            return _join([run(group, subjects, rule, form) for group in groups])
+            return _join([run(group, subjects, rule, kind) for group in groups])
 
         blocks = _even_groups(coefficients, THREAD_CHAINS) if on_cpu else [coefficients]
         results = self._map(evaluate, product(blocks, chunks))
@@ -136,20 +130,20 @@ class CohortLikelihood:
         Of a large cohort, some minibatches are enough to show what the grid adds to the fast rule with as many
         points. That rule, on everyone, shows each subject whose own nodes are too few or misplaced.
         """
-        rule, form = self._make_rules(points, fineness)
+        rule, kind = self._make_rules(points, fineness)
         sampled = math.ceil(self.batches * GRID_SHARE)
         if self.batches < GRID_FROM_BATCHES or not self.compiled:
-            return [self._grid_total(coefficients, self.batches, points, form)]
-        first = self._total(coefficients, range(sampled), rule, form)[0]
-        rest = self._total(coefficients, range(sampled, self.batches), rule, form)[0]
-        return [first + rest + (self._grid_total(coefficients, sampled, points, form) - first) * self.batches / sampled]
+            return [self._grid_total(coefficients, self.batches, points, kind)]
+        first = self._total(coefficients, range(sampled), rule, kind)[0]
+        rest = self._total(coefficients, range(sampled, self.batches), rule, kind)[0]
+        return [first + rest + (self._grid_total(coefficients, sampled, points, kind) - first) * self.batches / sampled]
 
-    def _grid_total(self, coefficients: Coefficients, batches: int, points: int, form: Form) -> Tensor:
+    def _grid_total(self, coefficients: Coefficients, batches: int, points: int, kind: IntegrandKind) -> Tensor:
         total, place = torch.zeros_like(coefficients.log_variance), partial(wide_grid, points=points)
-        work = len(total) * (form.evaluations(points) + int(self.subjects.visits.mean()))
+        work = len(total) * (kind.evaluations(points) + int(self.subjects.visits.mean()))
 
         def evaluate(chunk: Chunk) -> Tensor:
-            return Integrand(form, coefficients, chunk.subjects).log_likelihood(place).sum(1)
+            return Integrand(kind, coefficients, chunk.subjects).log_likelihood(place).sum(1)
 
         for batch in range(batches):
             chunks = self._split(batch, max(1, 2 * self.call_nodes // work), torch.float64)

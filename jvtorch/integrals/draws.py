@@ -60,9 +60,9 @@ def _shifted(integrand: Integrand, deviations: list[Tensor]) -> Tensor:
 def _given_outcome(integrand: Integrand, node: Node, deviation: Tensor, noise: Callable[..., Tensor]) -> Tensor:
     """Correct draws (q, 1, chains, count, subjects) in the same way: along each bent axis, and then along g."""
     assert integrand.likelihood is not None
-    conditional, bends = integrand.given_marker(node), integrand.form.bends
-    if bends is not None:
-        axes = bends.axes.to(integrand.dtype)[..., None, None, None, None]
+    conditional, curved = integrand.given_marker(node), integrand.kind.curved
+    if curved is not None:
+        axes = curved.axes.to(integrand.dtype)[..., None, None, None, None]
         grid = torch.quasirandom.SobolEngine(len(axes)).draw(CANDIDATES * 2 ** min(3, len(axes) - 1))
         shifted = (grid.T.to(integrand.dtype)[..., None, None, None] + noise(len(axes), 1)) % 1
         scores = torch.special.ndtri(shifted.clamp(1e-7, 1 - 1e-7))
@@ -78,3 +78,15 @@ def _given_outcome(integrand: Integrand, node: Node, deviation: Tensor, noise: C
     mean, variance = offset + (slopes * conditional.mean).sum(0), conditional.along(slopes)[1].relu()
     drawn = integrand.likelihood.draw_predictor(mean, variance, noise(3, 1))
     return conditional.move(deviation, slopes, drawn - offset)
+
+
+def chi_square_tail(integrand: Integrand, deviations: Tensor) -> Tensor:
+    """P(a replicate's discrepancy exceeds the data's) at `draw_deviations` (draws, subjects, q + 1)."""
+    own, layout = deviations.permute(2, 0, 1)[:, :, None], integrand.kind.layout
+    own = own if integrand.shift is None else own - integrand.shift
+    misfits = [
+        residual - dot(row.unbind(), own[layout.coefficients].unbind())
+        for residual, row in zip(integrand.residual, integrand.marker.random, strict=True)
+    ]
+    discrepancy = (integrand.squares + dot(misfits, misfits)) * (-integrand.mu - own[layout.log_variance]).exp()
+    return torch.special.gammaincc(integrand.subjects.visits.clamp(min=1) / 2, discrepancy[:, 0] / 2)

@@ -14,6 +14,7 @@ Tensors here end in the axes (chains, nodes, subjects), with 1 on any that they 
 and matrices over the random terms put their own axes first.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from functools import reduce
@@ -23,12 +24,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jvtorch.integrals.structure import Coefficients, Form
-from jvtorch.markers.series import Marker, Rows, Subjects
+from jvtorch.integrals.collapsed_model import Coefficients, IntegrandKind, Subjects
+from jvtorch.markers.normal import LOG_TWO_PI
+from jvtorch.markers.series import Evidence, Rows
 from jvtorch.outcomes.base import Likelihood, log_sum
 from jvtorch.parameters.algebra import Conditional, ShiftedSystem, dot, total
 
-LOG_TWO_PI = math.log(2 * math.pi)
 # Rarer survivors lie beyond the nodes, and dividing by a chance that is too small would make false modes.
 LEAST_LOG_SELECTION = math.log(1e-4)
 
@@ -67,28 +68,31 @@ class Integrand:
     spread: tuple[Tensor, ...]  # the rows of R S
     drift: tuple[Tensor, ...]  # R kappa, or nothing if u is independent of b
 
-    def __init__(self, form: Form, coefficients: Coefficients, subjects: Subjects) -> None:
-        self.form, self.coefficients, self.subjects = form, coefficients, subjects
+    def __init__(self, kind: IntegrandKind, coefficients: Coefficients, subjects: Subjects) -> None:
+        self.kind, self.coefficients, self.subjects = kind, coefficients, subjects
         self.dtype = subjects.visits.dtype
-        traits = subjects.traits
-        self.covariance = covariance = traits.covariance(coefficients.covariance, coefficients.shift)
-        kappa = covariance[:-1, -1] / covariance[-1, -1]
-        conditional = covariance[:-1, :-1] - kappa[:, None] * covariance[-1, :-1]
+        traits, b, u = subjects.traits, kind.layout.coefficients, kind.layout.log_variance
+        covariance = traits.covariance(coefficients.covariance, coefficients.shift)
+        kappa = covariance[b, u] / covariance[u, u]
+        conditional = covariance[b, b] - kappa[:, None] * covariance[u, b]
         # A covariate that is missing moves b and u together.
-        self.coupled = form.coupled or (traits.doubt is not None and form.random_variance and len(kappa) > 0)
+        self.coupled = kind.layout.correlated > 0 or (
+            traits.doubt is not None and kind.layout.varying > max(1, len(kappa))
+        )
 
         self.mu = self._per_chain(coefficients.log_variance)
         self.precision, self.conditional, self.kappa = (  # the second is S
-            each.to(self.dtype).unsqueeze(-2) for each in (1 / covariance[-1, -1], conditional, kappa)
+            each.to(self.dtype).unsqueeze(-2) for each in (1 / covariance[u, u], conditional, kappa)
         )
+        self.spread_of_u = covariance[u, u]  # in float64
         shift = traits.shift(coefficients.shift)
         self.shift = None if shift is None else shift.unsqueeze(-2)  # of (b, u), from the population's mean
         if self.shift is not None:
-            self.mu = self.mu + self.shift[-1]
+            self.mu = self.mu + self.shift[u]
 
         assert not isinstance(subjects.series, Rows)
         if subjects.series is None:
-            self.marker = Marker(self.mu.new_zeros(0, len(self.kappa), 1, 1, 1), (), subjects.floor[None])
+            self.marker = Evidence(self.mu.new_zeros(0, len(self.kappa), 1, 1, 1), (), subjects.floor[None])
             self.spread, self.gram, self.drift = (), [], ()
         else:
             self.marker = subjects.series.at(coefficients.weights)
@@ -99,22 +103,22 @@ class Integrand:
             self.drift = (random * self.kappa).sum(1).unbind() if self.coupled else ()
         self.residual = self.marker.residual  # e0
         if self.shift is not None and self.residual:
-            explained = (self.marker.random * self.shift[:-1]).sum(1)
+            explained = (self.marker.random * self.shift[b]).sum(1)
             self.residual = tuple(own - each for own, each in zip(self.residual, explained, strict=True))
         self.squares = self.marker.squares.clamp(min=subjects.floor * self.marker.floor_gain)[:, None]
-        self.likelihood = None if form.likelihood is None else self.likelihood_of(subjects.outcome)
+        self.likelihood = None if kind.likelihood is None else self.likelihood_of(subjects.outcome)
 
     def _per_chain(self, values: Tensor) -> Tensor:
         return values.to(self.dtype)[..., None, None]
 
     def likelihood_of(self, observed: Tensor) -> Likelihood:
         """The likelihood of any outcomes, as `Family.observe` gives them."""
-        assert self.form.likelihood is not None
-        return self.form.likelihood(observed.to(self.dtype), self.coefficients.ancillary, self.form.inner)
+        assert self.kind.likelihood is not None
+        return self.kind.likelihood(observed.to(self.dtype), self.coefficients.ancillary, self.kind.inner)
 
     def node(self, deviation: Tensor) -> Node:
         """Factor M at u = mu + deviation."""
-        if self.form.random_variance:
+        if self.kind.layout.random_variance:
             # Gradients hold u itself fixed, which spares them every function of the variance.
             log_variance = self.mu.detach() + deviation
             deviation = deviation - (self.mu - self.mu.detach())
@@ -135,8 +139,8 @@ class Integrand:
 
     def log_constant(self) -> Tensor:
         """The part of log p(y, u) that is free of u, for the marker in the user's units: (chains, subjects)."""
-        per_visit = LOG_TWO_PI + self.form.log_variance_origin
-        log_spread = self.covariance[-1, -1].log()
+        per_visit = LOG_TWO_PI + self.kind.log_squared_unit
+        log_spread = self.spread_of_u.log()
         constant = -0.5 * (self.subjects.visits.double() * per_visit + LOG_TWO_PI + log_spread)
         return constant if self.marker.log_gain is None else constant + self.marker.log_gain
 
@@ -153,16 +157,17 @@ class Integrand:
 
         Its curves in b are taken at the mean of `bent`, which must leave them no variance.
         """
-        origin, curves, bends = self.form.log_variance_origin, self.form.curves, self.form.bends
+        origin, curves, curved = self.kind.log_squared_unit, self.kind.curves, self.kind.curved
+        b = self.kind.layout.coefficients
         assert curves is not None
         assert self.coefficients.outcome is not None
         values, own_weights = {}, self.subjects.traits.level_random
         own_level = self.subjects.traits.own_level(self.coefficients.weights.reached)
         own_level = own_level[:, None] if isinstance(own_level, Tensor) else own_level
-        if bent is not None and bends is not None and self.coefficients.bent is not None:
+        if bent is not None and curved is not None and self.coefficients.bent is not None:
             centres = self._per_chain(self.coefficients.bent.T)
-            for name, centre, direction in zip(curves.bent, centres, bends.directions.to(self.dtype), strict=True):
-                deviation = bent.mean if self.shift is None else bent.mean + self.shift[:-1, None]
+            for name, centre, direction in zip(curves.bent, centres, curved.directions.to(self.dtype), strict=True):
+                deviation = bent.mean if self.shift is None else bent.mean + self.shift[b, None]
                 values[name] = centre + dot(direction.unbind(), deviation.unbind())
                 if name == "level" and curves.own_level:
                     values[name] = values[name] + own_level
@@ -180,20 +185,20 @@ class Integrand:
             terms = [reduce(mul, curve, slope) for curve, slope in zip(sloped, slopes, strict=True)]
             gradient = total(terms) if terms else None
             if gradient is not None and curves.own_level:
-                gradient, by_level = gradient[:-1], gradient[-1]
+                gradient, by_level = gradient[b], gradient[len(self.kappa)]
                 offset = offset + by_level * own_level
                 if own_weights is not None:
                     gradient = gradient + torch.stack([by_level * each for each in own_weights])
             if gradient is not None and self.shift is not None:
-                offset = offset + dot(gradient.unbind(), self.shift[:-1].unbind())
+                offset = offset + dot(gradient.unbind(), self.shift[b].unbind())
             lines.append((offset, gradient))
         return lines
 
     def bend(self, node: Node, scores: Tensor) -> Conditional:
         """b - beta given the marker, u, and standard scores (axes, points, ...) along each axis that g bends on."""
-        assert self.form.bends is not None
+        assert self.kind.curved is not None
         conditional = self.given_marker(node)
-        for axis, score in zip(self.form.bends.axes.to(self.dtype), scores, strict=True):
+        for axis, score in zip(self.kind.curved.axes.to(self.dtype), scores, strict=True):
             conditional = conditional.fix(axis[:, None, None, None, None], score)
         return conditional
 
@@ -208,8 +213,8 @@ class Integrand:
 
     def moments(self, node: Node) -> Moments:
         """g given the marker and u."""
-        if self.form.bends is not None:
-            scores, log_weights = (each.to(self.dtype)[..., None, None, None] for each in self.form.bends.rule)
+        if self.kind.curved is not None:
+            scores, log_weights = (each.to(self.dtype)[..., None, None, None] for each in self.kind.curved.rule)
             return self.moments_at(node, self.bend(node, scores.transpose(0, 1)))._replace(log_weights=log_weights)
         lines = self.predictor_line(node)
         mean, gradient = lines[0]
@@ -240,18 +245,24 @@ class Integrand:
             return value
         return value + self.subjects.has_outcome * self.likelihood.constant
 
+    def without_outcome(self) -> Integrand:
+        """The integrand of the marker alone."""
+        marker = copy.copy(self)
+        marker.likelihood = None
+        return marker
+
     def at_entry(self, with_marker: bool) -> Integrand:
         """The integrand of reaching one's entry, with or without the marker."""
-        assert self.form.likelihood is not None
-        observed, is_delayed = self.form.likelihood.at_entry(self.subjects.outcome)
+        assert self.kind.likelihood is not None
+        observed, is_delayed = self.kind.likelihood.at_entry(self.subjects.outcome)
         subjects = self.subjects._replace(outcome=observed, has_outcome=is_delayed * self.subjects.has_outcome)
         if not with_marker:
             subjects = subjects._replace(series=None, visits=0 * subjects.visits, floor=0 * subjects.floor)
-        return Integrand(self.form, self.coefficients, subjects)
+        return Integrand(self.kind, self.coefficients, subjects)
 
     def log_selection(self, place: Placement) -> Tensor | float:
         """The log probability (chains, subjects) that a member of the population reaches each subject's entry."""
-        if not self.form.truncated:
+        if not self.kind.truncated:
             return 0.0
         unseen = self.at_entry(with_marker=False)
         return unseen.subjects.has_outcome * unseen.integrate(*place(unseen)).clamp(min=LEAST_LOG_SELECTION)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from jvtorch.effects.traits import Traits
+from jvtorch.integrals.collapsed_model import Coefficients, IntegrandKind, Subjects
 from jvtorch.integrals.integrand import Integrand
 from jvtorch.integrals.quadrature import Rule
-from jvtorch.integrals.structure import Coefficients, Form
-from jvtorch.markers.series import PaddedRows, Subjects, Triangles, Weights
+from jvtorch.markers.series import PaddedRows, Triangles, Weights
 from jvtorch.runtime.compiled import Function, compile_function
 from jvtorch.runtime.tensors import list_tensors, map_tensors
 
@@ -29,19 +29,19 @@ AXES: dict[type, dict[str, str]] = {
 POINT_AXES = {"inner": "i", "rule": "j"}  # the first axis of the rules in g and in b
 
 
-def kernel(coefficients: Coefficients, subjects: Subjects, rule: Rule, form: Form) -> Sequence[Tensor]:
+def kernel(coefficients: Coefficients, subjects: Subjects, rule: Rule, kind: IntegrandKind) -> Sequence[Tensor]:
     """The log likelihood (chains,), then its gradient in each tensor of the coefficients."""
     with torch.enable_grad():
         leaves = map_tensors(lambda tensor: tensor.detach().requires_grad_(), coefficients)
-        value = Integrand(form, leaves, subjects).log_likelihood(rule.place).sum(1)
+        value = Integrand(kind, leaves, subjects).log_likelihood(rule.place).sum(1)
         return value.detach(), *torch.autograd.grad(value.sum(), list_tensors(leaves), materialize_grads=True)
 
 
 def compiled_kernel(
-    coefficients: Coefficients, subjects: Subjects, rule: Rule, form: Form, announce: Callable[[], None]
+    coefficients: Coefficients, subjects: Subjects, rule: Rule, kind: IntegrandKind, announce: Callable[[], None]
 ) -> Function:
-    """`kernel`, compiled for this form, precision, number of random terms and number of placement steps."""
-    arguments = coefficients, subjects, rule, form
+    """`kernel`, compiled for this kind, precision, number of random terms and number of placement steps."""
+    arguments = coefficients, subjects, rule, kind
     return compile_function(kernel, arguments, _axes(arguments), announce)
 
 

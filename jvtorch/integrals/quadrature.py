@@ -28,7 +28,7 @@ class Rule(NamedTuple):
 
         They depend on the current parameters alone, so the density stays a deterministic function of those.
         """
-        if not integrand.form.random_variance:
+        if not integrand.kind.layout.random_variance:
             return _only_node(integrand)
         with torch.no_grad():
             centre = _first_guess(integrand)
@@ -99,7 +99,7 @@ def _newton_step(integrand: Integrand, centre: Tensor) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def wide_grid(integrand: Integrand, points: int) -> tuple[Tensor, Tensor]:
     """An even grid over all the mass of p(u | y), found by scanning: it shares nothing with `Rule.place`."""
-    if not integrand.form.random_variance:
+    if not integrand.kind.layout.random_variance:
         return _only_node(integrand)
     reach = math.sqrt(2 * GRID_DEPTH) / integrand.precision.sqrt()
     # The data can pull u no lower than the residuals alone suggest, and no higher than the whole misfit does.

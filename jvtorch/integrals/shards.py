@@ -15,9 +15,9 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from jvtorch.integrals.cohort_likelihood import CohortLikelihood, Quadrature, count_batches
-from jvtorch.integrals.structure import Coefficients, Structure
-from jvtorch.markers.series import Subjects
+from jvtorch.integrals.base import Quadrature
+from jvtorch.integrals.cohort_likelihood import CohortLikelihood, count_batches
+from jvtorch.integrals.collapsed_model import Coefficients, CollapsedModel, Subjects
 from jvtorch.runtime.tensors import to_device
 
 CPU = torch.device("cpu")
@@ -56,18 +56,18 @@ def launched() -> Iterator[bool]:
 
 
 def cohort_likelihood(
-    structure: Structure, subjects: Subjects, device: torch.device, announce: Callable[[str], None], shared: bool
+    model: CollapsedModel, subjects: Subjects, device: torch.device, announce: Callable[[str], None], shared: bool
 ) -> CohortLikelihood:
     """A cohort's likelihood: if `shared`, over all the processes that were `launched`."""
     size, processes = len(subjects.visits), 1 + _workers
     if not shared or processes == 1 or size < 2 * processes:
-        return CohortLikelihood(structure, subjects, count_batches(size, device), device, announce)
+        return CohortLikelihood(model, subjects, count_batches(size, device), device, announce)
     batches = count_batches(size // processes, device)
     owner = torch.arange(size) // batches % processes  # so that every shard has a part of every minibatch
     shards = [subjects.select(owner == rank).compact() for rank in range(processes)]
-    _exchange(("start", (structure, batches, device.type)))
+    _exchange(("start", (model, batches, device.type)))
     distributed.scatter_object_list([None], [None, *shards[1:]])
-    return _Leader(structure, shards[0], batches, device, announce)
+    return _Leader(model, shards[0], batches, device, announce)
 
 
 class _Leader(CohortLikelihood):
@@ -101,9 +101,9 @@ def _serve() -> None:
     while (message := _exchange(None)) is not None:
         name, arguments = message
         if name == "start":
-            structure, batches, kind = arguments
+            model, batches, kind = arguments
             distributed.scatter_object_list(received := [None])
-            shard = CohortLikelihood(structure, cast(Subjects, received[0]), batches, torch.device(kind))
+            shard = CohortLikelihood(model, cast(Subjects, received[0]), batches, torch.device(kind))
         elif (results := getattr(shard, name)(*to_device(arguments, shard.device))) is not None:
             _total(results)
 

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from jvtorch.errors import InputError
+from jvtorch.joint.parameters import JointParameters
+from jvtorch.outcomes.parameters import Recentring
 from jvtorch.outcomes.predictor import Predictor
 from jvtorch.parameters.normal_rules import sobol_normals
 
@@ -43,12 +45,12 @@ def orthonormal_basis(design: Tensor, order: list[int], names: list[str], role: 
 def population_design(predictor: Predictor, centre: Tensor, factor: Tensor, covariates: Tensor) -> Tensor:
     """A few rows whose Gram matrix is the second moment of the outcome's design over the population.
 
-    The effects (b, level, u) are Normal(`centre`, `factor` `factor`'), independent of `covariates` (k, subjects).
+    The latents are Normal(`centre`, `factor` `factor`'), independent of `covariates` (k, subjects).
     Where the design is linear in b, as it is in the covariates, a handful of points in those is exact.
     """
     size = factor.shape[1]
     scores = torch.linspace(-4, 4, 41, dtype=centre.dtype)
-    direction = torch.nn.functional.normalize(factor[-1], dim=0)
+    direction = torch.nn.functional.normalize(factor[predictor.layout.log_variance], dim=0)
     along = factor @ direction
     corners = torch.eye(size, dtype=centre.dtype) * size**0.5
     points = sobol_normals(BENT_POINTS, size) if predictor.curves.bent else torch.cat([corners, -corners])
@@ -57,3 +59,25 @@ def population_design(predictor: Predictor, centre: Tensor, factor: Tensor, cova
     weights = (-0.5 * scores**2).softmax(0) / len(points)
     design = predictor.design(effects, rows)
     return (design * weights.sqrt()[:, None, None, None]).flatten(0, 2)
+
+
+def recentring(
+    joint: JointParameters, predictor: Predictor, basis: Tensor, centre: Tensor, factor: Tensor, covariates: Tensor
+) -> Recentring | None:
+    """Express what a step in each b and in level changes in the `population_design` by its terms without them."""
+    is_plain, linear = ~predictor.has_coefficients, [*joint.layout.linear.values()]
+    if is_plain.all() or not is_plain.any():
+        return None
+    steps, moments = factor.norm(dim=1), population_design(predictor, centre, factor, covariates)
+    changes = torch.stack(
+        [population_design(predictor, centre + step, factor, covariates) - moments for step in steps.diag()[linear]]
+    )
+    orthonormal, triangle = torch.linalg.qr(moments[:, is_plain])
+    shear = changes.new_zeros(len(linear), len(is_plain), len(is_plain))
+    shear[:, is_plain] = torch.linalg.solve_triangular(triangle, orthonormal.T @ changes, upper=True)
+    shear *= shear.abs() * moments.norm(dim=0)[:, None] > 1e-7 * changes.norm(dim=1)[:, None]  # rounding error
+    shear = torch.stack([torch.block_diag(*[each] * (len(basis) // len(is_plain))) for each in shear])
+    working = torch.linalg.solve(basis, shear / steps[linear, None, None] @ basis)
+    weights, offset = (joint.linear_twins @ each for each in joint.marker.mean)
+    changed = tuple(shear.any(2).any(0).nonzero()[:, 0].tolist())
+    return Recentring(weights.T, offset - centre[linear], working.permute(2, 0, 1).flatten(1), changed)

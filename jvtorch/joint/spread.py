@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from jvtorch.effects.traits import Traits
-from jvtorch.joint.parametrisation import Parametrisation, Population
+from jvtorch.joint.parameters import JointParameters
+from jvtorch.parameters.blocks import Population
 
 MOST_GROUPS, LEAST_GROUP_SIZE = 50, 10
 BISECTIONS = 60
 
 
 class Spread(NamedTuple):
-    """Of (b, level, u), in the user's units. Each alone is a mixture of normals, one for a group of like subjects."""
+    """Of the latents, in the user's units. Each alone is a mixture of normals, one for a group of like subjects."""
 
     centre: Tensor  # (q + 2,)
     covariance: Tensor  # (q + 2, q + 2)
@@ -40,15 +41,15 @@ class Spread(NamedTuple):
         return (low + high) / 2
 
 
-def population_spread(maps: Parametrisation, draws: Population, traits: Traits) -> Spread:
+def population_spread(joint: JointParameters, draws: Population, traits: Traits) -> Spread:
     """At the mean of some draws of the population, over the subjects whose `traits` these are."""
-    population, basis = Population(*(field.mean(0, keepdim=True) for field in draws)), maps.latent_basis
-    slopes = maps.shifts.slopes(population.shift)
+    population, basis = Population(*(field.mean(0, keepdim=True) for field in draws)), joint.latent_basis
+    slopes = joint.marker.shifts.slopes(population.shift)
     own = traits.covariance(draws.covariance.mean(0, keepdim=True), slopes)[:, :, 0].permute(2, 0, 1)
-    means = maps.latents(population, maps.own_centre(population, traits), traits)[0]
+    means = joint.latents(population, joint.own_centre(population, traits), traits)[0]
     loadings = basis.repeat(1 if traits.level_random is None else len(means), 1, 1)
     if traits.level_random is not None:
-        loadings[:, -2, :-1] += traits.level_random.T
+        loadings[:, joint.layout.level, joint.layout.coefficients] += traits.level_random.T
     covariances = loadings @ own @ loadings.mT
     centre, (ordered, order) = means.mean(0), means.sort(dim=0, stable=True)
     variances = covariances.diagonal(dim1=1, dim2=2).expand_as(means).gather(0, order)

@@ -2,35 +2,69 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from jvtorch.errors import InputError
-from jvtorch.markers.series import Subjects, Triangles, pad
+from jvtorch.markers.series import Triangles, pad
 from jvtorch.runtime.threads import in_threads
 
 RANK_TOLERANCE = 1e-7
-EXACT_FIT_SHARE = 0.01
+EXACT_FIT_SHARE, TIED_SHARE = 0.01, 0.2
 BLOCK_ENTRIES = 1_000_000
 
 
-class Reduction(NamedTuple):
-    """The result of `reduce_visits`."""
+class SufficientStatistics(NamedTuple):
+    """All that the likelihood needs of independent normal visits of one variance."""
 
-    subjects: Subjects  # without outcomes
-    within_basis: Tensor  # (p, r): takes the mean's coefficients to those of `leftover`
-    floored: int  # how many subjects the floor holds up
-    exact_floor: float  # the mean square granted to a subject whose marker is fitted exactly
+    triangles: Triangles
+    within_basis: Tensor  # (p, r): takes the mean's coefficients to those of `Triangles.leftover`
+    counts: Tensor  # (subjects,): visits
+    freedom: Tensor  # (subjects,): those that the subject's own coefficients leave
+    squares: Tensor  # (subjects,): its residual sum of squares at the pooled fixed coefficients
+    is_exact: Tensor  # (subjects,): whether some fixed coefficients leave it no residual, with freedom to spare
 
 
-def reduce_visits(
-    random: Tensor, fixed: Tensor, marker: Tensor, counts: Tensor, rounding: float, exact_floor: float | None
-) -> Reduction:
-    """Reduce long designs (visits, q) and (visits, p) and a marker (visits,), all sorted by subject.
+class Floor(NamedTuple):
+    """The least sums of squares believed. One of zero would make the posterior of the variances' spread improper."""
 
-    `counts` (subjects,) gives each subject's number of visits; `rounding` is the marker's rounding step.
-    `exact_floor` is taken from these subjects if None.
-    """
+    rounding: float = 0.0  # the marker's rounding step
+    heavily_tied: bool = False  # whether so many visits share one value that even the shortest series need a floor
+    exact: float = 0.0  # the mean square granted to a subject whose marker is fitted exactly, in working units
+
+    @classmethod
+    def learn(cls, marker: Tensor, rounding: float | None, statistics: SufficientStatistics) -> Floor:
+        """From a model's first data. The step is inferred if `rounding` is None."""
+        (values, counts), (*_, freedom, squares, is_exact) = np.unique(marker.numpy(), return_counts=True), statistics
+        varying = (freedom > 0) & ~is_exact & (squares > RANK_TOLERANCE**2)
+        if is_exact.any() and not varying.any():
+            raise InputError(
+                "The marker does not vary within any subject beyond its own trend, so there is no variance to model."
+            )
+        exact = EXACT_FIT_SHARE * float((squares / freedom)[varying].median()) if varying.any() else 0.0
+        rounding = infer_rounding(values, counts) if rounding is None else float(rounding)
+        return cls(rounding, int(counts.max()) > max(1, TIED_SHARE * len(marker)), exact)
+
+    def under(self, statistics: SufficientStatistics, unit: float) -> tuple[Tensor, int]:
+        """Each subject's floor in working units of this size, and how many subjects it holds up."""
+        (*_, counts, freedom, squares, is_exact), least = statistics, (self.rounding / unit) ** 2 / 12
+        floor = freedom * (is_exact.double() * self.exact).clamp(min=least)
+        floored = int(((freedom > 0) & (is_exact | (squares < floor))).sum())
+        return floor.clamp(min=least) * (counts > 0) if self.heavily_tied else floor, floored
+
+
+def infer_rounding(values: np.ndarray, counts: np.ndarray) -> float:
+    """The least gap between a marker's sorted, distinct values; where most recur, between those, ignoring strays."""
+    recurring = counts > 1
+    if recurring.sum() > 1 and counts[recurring].sum() > 0.9 * counts.sum():
+        values = values[recurring]
+    gaps = np.diff(values)
+    return float(gaps[gaps > 1e-9 * gaps.sum()].min())
+
+
+def reduce_visits(random: Tensor, fixed: Tensor, marker: Tensor, counts: Tensor) -> SufficientStatistics:
+    """Reduce long designs (visits, q) and (visits, p) and a marker (visits,), sorted by subject, with `counts` each."""
     q, p, size = random.shape[1], fixed.shape[1], len(counts)
     rows = torch.cat([random, fixed, marker[:, None]], 1)
     starts = counts.cumsum(0) - counts
@@ -56,13 +90,9 @@ def reduce_visits(
         kept = min(triangle.shape[1], leftover.shape[1])
         leftover[block, :kept] = triangle[:, :kept]
 
-    floor, floored, exact_floor = _floor(leftover, counts - rank, rounding, exact_floor)
-    nothing = rows.new_zeros(size)
     fields = (triangles[..., :q].permute(1, 2, 0), triangles[..., q:].permute(2, 1, 0), leftover.permute(2, 1, 0))
-    subjects = Subjects(
-        Triangles(*fields), counts.to(rows.dtype), floor, nothing[None], nothing, rows.new_ones(1, size)
-    )
-    return Reduction(subjects.select(slice(None)), within_basis, floored, exact_floor)
+    own = counts, counts - rank, *_misfit(leftover, counts - rank)
+    return SufficientStatistics(Triangles(*fields).select(slice(None)), within_basis, *own)
 
 
 def length_blocks(counts: Tensor, width: int) -> list[Tensor]:
@@ -86,26 +116,12 @@ def _split(padded: Tensor, q: int) -> tuple[Tensor, Tensor, Tensor]:
     return head * reached, tail, reached.sum((1, 2))
 
 
-def _floor(leftover: Tensor, freedom: Tensor, rounding: float, exact_floor: float | None) -> tuple[Tensor, int, float]:
-    """The floor under each subject's sum of squares, how many subjects it holds up, and `exact_floor`.
-
-    A sum of squares of zero would make the posterior of the variances' spread improper.
-    """
+def _misfit(leftover: Tensor, freedom: Tensor) -> tuple[Tensor, Tensor]:
+    """`SufficientStatistics.squares` and `is_exact`."""
     design, marker = leftover[..., :-1], leftover[..., -1:]
     pooled = torch.linalg.pinv(design.flatten(0, 1)) @ marker.flatten(0, 1)
     squares = (marker - design @ pooled).square().sum((1, 2))
-    # A subject is fitted exactly if some fixed coefficients leave it no residual, with freedom to spare.
     rotation, singular, _ = torch.linalg.svd(design, full_matrices=False)
     spans = singular > RANK_TOLERANCE
     own = marker - rotation @ (rotation.mT @ marker * spans[:, :, None])
-    exact = (freedom > spans.sum(1)) & (own.square().sum((1, 2)) <= RANK_TOLERANCE**2 * freedom)
-
-    if exact_floor is None:
-        varying = (freedom > 0) & ~exact & (squares > RANK_TOLERANCE**2)
-        if exact.any() and not varying.any():
-            raise InputError(
-                "The marker does not vary within any subject beyond its own trend, so there is no variance to model."
-            )
-        exact_floor = EXACT_FIT_SHARE * float((squares / freedom)[varying].median()) if varying.any() else 0.0
-    floor = freedom * (exact.double() * exact_floor).clamp(min=rounding**2 / 12)
-    return floor, int(((freedom > 0) & (exact | (squares < floor))).sum()), exact_floor
+    return squares, (freedom > spans.sum(1)) & (own.square().sum((1, 2)) <= RANK_TOLERANCE**2 * freedom)

@@ -10,9 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jvtorch.effects.traits import Traits
-from jvtorch.runtime.tensors import map_tensors
-
 SPAN_TOLERANCE = 1e-6
 JITTER = 1e-12  # a maximum likelihood estimate may be singular
 
@@ -26,7 +23,7 @@ class Weights(NamedTuple):
     residual: Tensor | None  # see `Residuals.working`
 
 
-class Marker(NamedTuple):
+class Evidence(NamedTuple):
     """All that the marker says of a subject's effects, at given parameters."""
 
     random: Tensor  # (q, q, chains or 1, 1, subjects): R
@@ -61,11 +58,11 @@ class Triangles(NamedTuple):
         """Some of the subjects."""
         return Triangles(*(field[..., index].contiguous() for field in self))
 
-    def at(self, weights: Weights) -> Marker:
+    def at(self, weights: Weights) -> Evidence:
         """Apply the parameters."""
         assert weights.within is not None
         residual = combine(weights.reached, self.reached)[:, :, None].unbind(1)
-        return Marker(self.random[:, :, None, None], residual, combine(weights.within, self.leftover).square().sum(1))
+        return Evidence(self.random[:, :, None, None], residual, combine(weights.within, self.leftover).square().sum(1))
 
 
 class Patterns(NamedTuple):
@@ -112,7 +109,7 @@ class PaddedRows(NamedTuple):
             return torch.einsum("cnij,kcjn->kcin", inverse, columns), gain * inverse.diagonal(dim1=2, dim2=3).mT
         return columns, gain
 
-    def at(self, weights: Weights) -> Marker:
+    def at(self, weights: Weights) -> Evidence:
         """Whiten, then reduce by modified Gram-Schmidt."""
         columns, gain = self.whiten(weights)
         rows, residual = [], []
@@ -126,7 +123,7 @@ class PaddedRows(NamedTuple):
         floor_gain = (gain.square() * self.mask).sum(1) / self.mask.sum(0).clamp(min=1)
         # The compiled kernel adds up in sequence, and over thousands of visits float32 would lose these two.
         squares, log_gain = (each.sum(1, dtype=torch.float64) for each in (columns[0].square(), gain.log()))
-        return Marker(random, tuple(residual), squares.to(gain.dtype), log_gain, floor_gain)
+        return Evidence(random, tuple(residual), squares.to(gain.dtype), log_gain, floor_gain)
 
 
 class Rows(NamedTuple):
@@ -167,38 +164,3 @@ def _spans(random: Tensor) -> Tensor:
         unit = left[0] * spans[index] / (length + (1 - spans[index]))
         left = left[1:] - (left[1:] * unit).sum(1, keepdim=True) * unit
     return spans
-
-
-class Subjects(NamedTuple):
-    """What the integral needs of each subject."""
-
-    series: Triangles | Rows | PaddedRows | None  # None for subjects without visits
-    visits: Tensor  # (subjects,)
-    floor: Tensor  # (subjects,): the least residual sum of squares believed
-    outcome: Tensor  # (rows, subjects): see `Family.observe`; harmless where unknown
-    has_outcome: Tensor  # (subjects,): 1 or 0
-    covariates: Tensor  # (k, subjects): ones, then the outcome's observed covariates, standardised
-    traits: Traits = Traits()
-
-    def select(self, index: Tensor | slice) -> Subjects:
-        """Some of the subjects, contiguous in memory."""
-        assert isinstance(self.series, Triangles | Rows)
-        fields = (field[..., index].contiguous() for field in self[1:-1])
-        return Subjects._make([self.series.select(index), *fields, self.traits.select(index)])
-
-    def compact(self) -> Subjects:
-        """Without the rows of subjects that were not selected."""
-        if not isinstance(rows := self.series, Rows):
-            return self
-        starts = rows.counts.cumsum(0) - rows.counts
-        kept = (rows.starts - starts).repeat_interleave(rows.counts) + torch.arange(int(rows.counts.sum()))
-        return self._replace(series=Rows._make([*map_tensors(lambda each: each[kept], rows[:-2]), starts, rows.counts]))
-
-    def ready(self, dtype: torch.dtype = torch.float64, device: torch.device | None = None) -> Subjects:
-        """These subjects as `Integrand` takes them."""
-        padded = self._replace(series=self.series.padded()) if isinstance(self.series, Rows) else self
-        return map_tensors(lambda each: each.to(device, dtype if each.is_floating_point() else None), padded)
-
-    def padding(self) -> int:
-        """Roughly how many nodes' worth of work a subject's rows add to each evaluation."""
-        return int(self.visits.max()) if isinstance(self.series, Rows | PaddedRows) else 0

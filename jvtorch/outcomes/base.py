@@ -4,23 +4,29 @@ A family is stated twice. `Family.distribution` is the readable definition, in t
 Pyro model uses. `Likelihood` is the same density in working units, averaged over a normal linear predictor g.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Protocol, Self, override
 
+import numpy as np
+import pandas as pd
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+lazy from statsmodels.genmod import families
+lazy from statsmodels.genmod.generalized_linear_model import GLM
+
+from jvtorch.errors import InputError
+from jvtorch.outcomes.checks import Fitted, Statistics
+from jvtorch.outcomes.observations import Observations
+from jvtorch.parameters.blocks import POSITIVE, Parameter
+from jvtorch.parameters.normal_rules import Points
+from jvtorch.values import columns
 
 DRAW_CELLS, DRAW_REACH = 32, 5.5
 LEAST_VARIANCE = 1e-10
-
-
-class Points(NamedTuple):
-    """A quadrature rule for the standard normal."""
-
-    points: Tensor  # (count, dimensions)
-    log_weights: Tensor  # (count,)
+MAX_CLASSES = 30
 
 
 class Likelihood:
@@ -71,6 +77,16 @@ def choose(log_weights: Tensor, uniform: Tensor) -> Tensor:
     return (log_weights.softmax(0).cumsum(0)[:-1] < uniform).sum(0, keepdim=True)
 
 
+class Forecast(Protocol):
+    """The outcomes of a chunk of subjects, given their markers. Results are (draws, subjects)."""
+
+    def log_probability(self, observations: Observations) -> Tensor:
+        """Of any outcomes."""
+
+    def average(self, function: Callable[[Tensor, Tensor | float], Tensor]) -> Tensor:
+        """Of a function of the mean and the variance of a normal g, in working units."""
+
+
 @dataclass(frozen=True)
 class Family:
     """How an outcome depends on g, with the scales that were frozen from the first data.
@@ -83,7 +99,13 @@ class Family:
     unit: float = 1.0
     classes: int = 0
 
-    kind: ClassVar[str] = "none"  # of data: event, ordinal, nominal, number, count or survival
+    stored: ClassVar[str] = "origin unit classes"  # see `storage.schema`
+    takes: ClassVar[tuple[str, ...]] = ()  # which of "Surv", "offset", "levels" and "baseline" it has a use for
+    is_number: ClassVar[bool] = False  # if not, its values are events or classes
+    is_continuous: ClassVar[bool] = False  # whether it has a density, not probabilities
+    is_ordered: ClassVar[bool] = False
+    has_log_link: ClassVar[bool] = False
+    glm: ClassVar[tuple[str, str]]  # statsmodels' names for it and its link, unless it has a `regress` of its own
     likelihood: ClassVar[type[Likelihood]]
     equation: ClassVar[str]  # its left side, with {} for the outcome
     linear_name: ClassVar[str] = ""  # what g is
@@ -94,8 +116,21 @@ class Family:
     default_priors: ClassVar[dict[str, str]] = {}  # by group of its own parameters
 
     @classmethod
-    def learn(cls, outcome: Tensor, exposure: Tensor, classes: int, baseline: str) -> Self:
-        """Freeze the scales, from known outcomes (subjects,) and their offsets or times (subjects, e)."""
+    def levels(cls, outcome: pd.Series, given: Sequence[str] | None, reference: object | None) -> tuple[str, ...]:
+        """Check a tidy column without missing values. Returns its classes in order, or none for a number."""
+        values = columns.require_numbers(outcome)
+        if values.nunique() < 2:
+            raise InputError(f"The outcome {values.name!r} is {values.iloc[0]:g} for every subject that can be used.")
+        return ()
+
+    @classmethod
+    def learn(cls, observations: Observations, classes: int, baseline: str) -> Self:
+        """Freeze the scales, from known outcomes."""
+        return cls(classes=classes)
+
+    @classmethod
+    def unscaled(cls, observations: Observations, classes: int) -> Self:
+        """For a simulation, whose outcomes are not known yet."""
         return cls(classes=classes)
 
     @property
@@ -108,6 +143,11 @@ class Family:
         """Whether some subjects are seen only because they reached a delayed entry."""
         return False
 
+    @property
+    def default_horizon(self) -> float | None:
+        """How far ahead a risk looks, if it is over time."""
+        return None
+
     @cached_property
     def ancillaries(self) -> int:
         """The number of ancillary numbers, a."""
@@ -118,8 +158,8 @@ class Family:
         """Of the default prior on the ancillary numbers, a normal about zero: (a, a)."""
         return torch.zeros(0, 0, dtype=torch.float64)
 
-    def own_names(self, levels: tuple[str, ...]) -> list[str]:
-        """The names of its own parameters."""
+    def own_parameters(self, levels: Sequence[str]) -> list[Parameter]:
+        """Its own parameters."""
         return []
 
     def report(self, ancillary: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,25 +173,65 @@ class Family:
         """The inverse of `report`: the ancillary numbers, and the intercept if it is hidden."""
         return own, None
 
-    def observe(self, outcome: Tensor, exposure: Tensor) -> Tensor:
+    def observe(self, observations: Observations) -> Tensor:
         """What `Likelihood` needs of each subject, (rows, subjects)."""
-        raise NotImplementedError
+        return observations.value[None]
 
-    def distribution(self, linear: Tensor, own: Tensor, exposure: Tensor) -> dist.TorchDistribution:
+    def distribution(self, linear: Tensor, own: Tensor, observations: Observations) -> dist.TorchDistribution:
         """The outcome given g (..., subjects, predictors), less any hidden intercept, and own parameters (own,)."""
         raise NotImplementedError
 
-    def value(self, outcome: Tensor, exposure: Tensor) -> Tensor:
+    def value(self, observations: Observations) -> Tensor:
         """Outcomes as a value of `distribution`."""
-        return outcome
+        return observations.value
 
-    def split_value(self, value: Tensor, exposure: Tensor) -> tuple[Tensor, Tensor]:
-        """The inverse of `value`: the outcomes and their exposure."""
-        return value.double(), exposure
+    def with_value(self, observations: Observations, value: Tensor) -> Observations:
+        """The inverse of `value`."""
+        return observations._replace(value=value.double())
 
-    def expected(self, mean: Tensor, variance: Tensor | float, exposure: Tensor) -> Tensor:
-        """For a numeric outcome, its expectation where g in working units is Normal(mean, variance)."""
+    def replicable(self, observations: Observations, random: np.random.Generator) -> Observations:
+        """Known outcomes, as the design that replicates of them are drawn for."""
+        return observations
+
+    def predict(self, forecast: Forecast, observations: Observations) -> list[Tensor]:
+        """The risk, each class's risk or the expected value, each (draws, subjects), whatever was observed."""
         raise NotImplementedError
+
+    def statistics(self, fitted: Fitted) -> Statistics:
+        """What a predictive check compares between the data and a replicate."""
+        raise NotImplementedError
+
+    @classmethod
+    def regress(cls, design: np.ndarray, seen: Any, weights: np.ndarray | None) -> Any:
+        """statsmodels' fit of `Observations.arrays` on a known design."""
+        family = getattr(families, cls.glm[0])(getattr(families.links, cls.glm[1])())
+        model = GLM(seen.value, design, family, offset=seen.offset, var_weights=weights)
+        return model.fit(cov_type="nonrobust" if weights is None else "HC0")
+
+
+class Classes(Family):
+    """A family of three classes or more."""
+
+    takes = ("levels",)
+
+    @classmethod
+    def named_levels(cls, found: Sequence[str], labels: pd.Series, given: Sequence[str] | None) -> tuple[str, ...]:
+        """The classes that were `given`, or else those `found`."""
+        levels, name = tuple(found if given is None else given), labels.name
+        columns.require_among(labels, levels)
+        if absent := [level for level in levels if level not in found]:
+            raise InputError(f"No subject that can be used has {name} = {absent[0]!r}. Take it out of `levels`.")
+        if not 3 <= len(levels) <= MAX_CLASSES:
+            advice = "With two, use family='binary'." if len(levels) < 3 else "Group them, or use another family."
+            raise InputError(
+                f"The outcome {name!r} has {len(levels)} classes, and its family takes 3 to {MAX_CLASSES}. {advice}"
+            )
+        return levels
+
+    @override
+    def predict(self, forecast: Forecast, observations: Observations) -> list[Tensor]:
+        each = [Observations.of(code, observations.offset) for code in range(self.classes)]
+        return list(torch.stack(list(map(forecast.log_probability, each))).softmax(0))
 
 
 class OneScale(Family):
@@ -166,9 +246,9 @@ class OneScale(Family):
         """Of the log scale."""
         return torch.full((1, 1), self.log_scale_sd**2, dtype=torch.float64)
 
-    def own_names(self, levels: tuple[str, ...]) -> list[str]:
+    def own_parameters(self, levels: Sequence[str]) -> list[Parameter]:
         """The scale."""
-        return [self.scale_name]
+        return [Parameter(self.scale_name, POSITIVE)]
 
     def report(self, ancillary: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
         """The scale."""

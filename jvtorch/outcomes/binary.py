@@ -1,14 +1,19 @@
 """Binary outcomes, with a logit or a probit link."""
 
 import math
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, override
 
+import pandas as pd
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from jvtorch.outcomes.base import Family, Likelihood
+from jvtorch.outcomes.base import Family, Forecast, Likelihood
+from jvtorch.outcomes.checks import Fitted, Statistics, event_statistics
 from jvtorch.outcomes.logistic import draw_given_success, log_expected_sigmoid, log_normal_cdf
+from jvtorch.outcomes.observations import Observations
+from jvtorch.values import columns
 
 
 class _Logistic(Likelihood):
@@ -37,17 +42,30 @@ class _Probit(Likelihood):
 class Binary(Family):
     """logit P(event) = g."""
 
-    kind, equation, linear_name, effect_scale = "event", "logit P({})", "log_odds", "odds ratio"
+    equation, linear_name, effect_scale = "logit P({})", "log_odds", "odds ratio"
     likelihood: ClassVar[type[Likelihood]] = _Logistic
-    precision = 3 / math.pi**2
+    precision, glm = 3 / math.pi**2, ("Binomial", "Logit")
 
-    def observe(self, outcome: Tensor, exposure: Tensor) -> Tensor:
+    @classmethod
+    @override
+    def levels(cls, outcome: pd.Series, given: Sequence[str] | None, reference: object | None) -> tuple[str, ...]:
+        return columns.event_level(outcome, reference)
+
+    def observe(self, observations: Observations) -> Tensor:
         """1 for the event, and -1 otherwise."""
-        return 2 * outcome[None] - 1
+        return 2 * observations.value[None] - 1
 
-    def distribution(self, linear: Tensor, own: Tensor, exposure: Tensor) -> dist.TorchDistribution:
+    def distribution(self, linear: Tensor, own: Tensor, observations: Observations) -> dist.TorchDistribution:
         """Bernoulli."""
         return dist.Bernoulli(logits=linear[..., 0])
+
+    @override
+    def predict(self, forecast: Forecast, observations: Observations) -> list[Tensor]:
+        return [forecast.log_probability(Observations.of(1, observations.offset)).exp()]
+
+    @override
+    def statistics(self, fitted: Fitted) -> Statistics:
+        return event_statistics(fitted)
 
 
 class Probit(Binary):
@@ -55,8 +73,8 @@ class Probit(Binary):
 
     equation, linear_name, effect_scale = "probit P({})", "probit", "difference in probits"
     likelihood = _Probit
-    precision = 1.0
+    precision, glm = 1.0, ("Binomial", "Probit")
 
-    def distribution(self, linear: Tensor, own: Tensor, exposure: Tensor) -> dist.TorchDistribution:
+    def distribution(self, linear: Tensor, own: Tensor, observations: Observations) -> dist.TorchDistribution:
         """Bernoulli."""
-        return super().distribution(torch.special.log_ndtr(linear) - torch.special.log_ndtr(-linear), own, exposure)
+        return super().distribution(torch.special.log_ndtr(linear) - torch.special.log_ndtr(-linear), own, observations)

@@ -1,13 +1,22 @@
-"""Counts with a log link: Poisson and negative binomial. Their exposure is the offsets."""
+"""Counts with a log link: Poisson and negative binomial."""
 
 import math
-from typing import ClassVar, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self, override
 
+import numpy as np
+import pandas as pd
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+lazy from statsmodels.discrete import discrete_model
 
-from jvtorch.outcomes.base import LEAST_VARIANCE, Family, Likelihood, OneScale, Points
+from jvtorch.errors import InputError
+from jvtorch.outcomes.base import LEAST_VARIANCE, Family, Forecast, Likelihood, OneScale
+from jvtorch.outcomes.checks import Check, Fitted, Statistics
+from jvtorch.outcomes.observations import Observations
+from jvtorch.parameters.normal_rules import Points
+from jvtorch.values import columns
 
 LARGEST_LOG = 30.0  # a rate this far above the count has no weight, and must not overflow
 BLEND_VARIANCE = 0.3
@@ -120,27 +129,55 @@ class _NegativeBinomial(_Adaptive):
 class Poisson(Family):
     """Poisson with the mean exp(g + offset)."""
 
-    kind, equation, linear_name, effect_scale = "count", "log mean of {}", "log_rate", "rate ratio"
+    equation, linear_name, effect_scale = "log mean of {}", "log_rate", "rate ratio"
     likelihood: ClassVar[type[Likelihood]] = _Poisson
+    takes, glm = ("offset",), ("Poisson", "Log")
+    is_number = has_log_link = True
 
     @classmethod
-    def learn(cls, outcome: Tensor, exposure: Tensor, classes: int, baseline: str) -> Self:
+    @override
+    def levels(cls, outcome: pd.Series, given: Sequence[str] | None, reference: object | None) -> tuple[str, ...]:
+        values = columns.require_numbers(outcome)
+        if (odd := (values < 0) | (values % 1 != 0)).any():
+            raise InputError(
+                f"The outcome {values.name!r} has {columns.example(values, odd)}, but a count is a whole number from "
+                "zero. For a rate, model the count with offset(log(exposure))."
+            )
+        return super().levels(values, given, reference)
+
+    @classmethod
+    def learn(cls, observations: Observations, classes: int, baseline: str) -> Self:
         """The overall log rate."""
-        return cls(math.log(float(outcome.sum()) + 0.5) - float(exposure.sum(1).logsumexp(0)))
+        return cls(math.log(float(observations.value.sum()) + 0.5) - float(observations.offset.logsumexp(0)))
 
-    def observe(self, outcome: Tensor, exposure: Tensor) -> Tensor:
+    def observe(self, observations: Observations) -> Tensor:
         """The count, its offset, and the Poisson log density at its peak."""
-        size = outcome.clamp(min=1)
+        outcome, size = observations.value, observations.value.clamp(min=1)
         peak = outcome * size.log() - size - (outcome + 1).lgamma()
-        return torch.stack([outcome, exposure.sum(1) + self.origin, peak])
+        return torch.stack([outcome, observations.offset + self.origin, peak])
 
-    def distribution(self, linear: Tensor, own: Tensor, exposure: Tensor) -> dist.TorchDistribution:
+    def distribution(self, linear: Tensor, own: Tensor, observations: Observations) -> dist.TorchDistribution:
         """Poisson."""
-        return dist.Poisson((linear[..., 0] + exposure.sum(1)).clamp(max=LARGEST_LOG).exp())
+        return dist.Poisson((linear[..., 0] + observations.offset).clamp(max=LARGEST_LOG).exp())
 
-    def expected(self, mean: Tensor, variance: Tensor | float, exposure: Tensor) -> Tensor:
+    def predict(self, forecast: Forecast, observations: Observations) -> list[Tensor]:
         """The lognormal's mean."""
-        return (self.origin + mean + variance / 2 + exposure.sum(1)).exp()
+        return [
+            forecast.average(lambda mean, variance: (self.origin + mean + variance / 2 + observations.offset).exp())
+        ]
+
+    @override
+    def statistics(self, fitted: Fitted) -> Statistics:
+        mean, variance = fitted.distribution.mean.numpy(), fitted.distribution.variance.numpy()
+        by_decile = fitted.deciles("count", mean)
+        return lambda seen: (
+            {
+                Check("count in all"): seen.value.sum(),
+                Check("outcome: zeros"): (seen.value == 0).sum(),
+                Check("outcome: dispersion"): ((seen.value - mean) ** 2 / variance).mean(),
+            }
+            | by_decile(seen.value)
+        )
 
 
 class NegativeBinomial(OneScale, Poisson):
@@ -152,7 +189,15 @@ class NegativeBinomial(OneScale, Poisson):
         "outcome_dispersion": f"its log is normal({LOG_DISPERSION_MEAN:g}, {LOG_DISPERSION_SD:g})"
     }
 
-    def distribution(self, linear: Tensor, own: Tensor, exposure: Tensor) -> dist.TorchDistribution:
+    def distribution(self, linear: Tensor, own: Tensor, observations: Observations) -> dist.TorchDistribution:
         """Negative binomial."""
-        log_mean = (linear[..., 0] + exposure.sum(1)).clamp(max=LARGEST_LOG)
+        log_mean = (linear[..., 0] + observations.offset).clamp(max=LARGEST_LOG)
         return dist.NegativeBinomial(1 / own[0], logits=log_mean + own[0].log())
+
+    @classmethod
+    @override
+    def regress(cls, design: np.ndarray, seen: Any, weights: np.ndarray | None) -> Any:
+        poisson = super().regress(design, seen, weights)
+        if ((seen.value - poisson.mu) ** 2).sum() <= seen.value.sum():  # the maximum is at no overdispersion
+            return poisson
+        return discrete_model.NegativeBinomial(seen.value, design, offset=seen.offset).fit(disp=False, maxiter=200)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from jvtorch.effects.layout import EffectLayout, variance_names
 from jvtorch.outcomes.expressions import evaluate, spline_column
 
 
@@ -26,11 +27,6 @@ class CurveFactor(NamedTuple):
         """Evaluate, elementwise."""
         value = evaluate(self.expression, names)
         return value if self.knots is None else spline_column(value, self.knots.to(value.dtype), self.column)
-
-
-def variance_names(log_variance: Tensor, variance: Tensor) -> dict[str, Tensor]:
-    """The three names of the subject's variance."""
-    return {"variance": variance, "sd": variance.sqrt(), "log_variance": log_variance}
 
 
 class Curves(NamedTuple):
@@ -52,6 +48,8 @@ class Curves(NamedTuple):
 class Predictor(NamedTuple):
     """The structure of g, in the user's units."""
 
+    names: tuple[str, ...]  # of the design's columns
+    layout: EffectLayout
     curves: Curves
     membership: Tensor  # (parts, columns): 1 where the column belongs to the part
     loadings: Tensor  # (columns, q + 2): a column's affine function is loadings @ [1, b, level]
@@ -60,8 +58,11 @@ class Predictor(NamedTuple):
     has_coefficients: Tensor  # (columns,): true where b enters, by a slope or by a curve
 
     def design(self, latents: Tensor, covariates: Tensor) -> Tensor:
-        """The design (..., columns) at (b, level, u), (..., q + 2), and covariates (..., k)."""
-        coefficients, log_variance = latents[..., :-1], latents[..., -1]
+        """The design (..., columns) at latents (..., q + 2) and covariates (..., k)."""
+        coefficients, log_variance = (
+            latents[..., [*self.layout.linear.values()]],
+            latents[..., self.layout.log_variance],
+        )
         bent = dict(zip(self.curves.bent, (coefficients @ self.directions.T).unbind(-1), strict=True))
         one = torch.ones_like(log_variance)
         curves = [reduce(mul, factors, one) for factors in self.curves(log_variance, log_variance.exp(), bent)]
@@ -79,7 +80,7 @@ class Predictor(NamedTuple):
         at_centre = torch.addmm(self.loadings[:, 0], centre, self.loadings[:, 1:].T)[:, None, None]
         directions = (self.loadings[:, 1:] @ basis).T
         if self.curves.own_level:
-            directions = torch.cat([directions, self.loadings[:, -1:].T])
+            directions = torch.cat([directions, self.loadings[None, :, self.layout.level]])
         rows = [effects * (at_centre * self.membership)]
         for member, has_slopes in zip(self.membership, self.curves.has_slopes, strict=True):
             if has_slopes:

@@ -1,20 +1,18 @@
-"""The outcome families."""
+"""The outcome families, by the name that `family` takes."""
+
+from pkgutil import resolve_name
 
 from jvtorch.outcomes.base import Family
-from jvtorch.outcomes.binary import Binary, Probit
-from jvtorch.outcomes.counts import NegativeBinomial, Poisson
-from jvtorch.outcomes.gaussian import GaussianOutcome
-from jvtorch.outcomes.nominal import Nominal
-from jvtorch.outcomes.ordinal import Ordinal
-from jvtorch.outcomes.survival.family import Survival
 
-FAMILIES: dict[str, type[Family]] = {
-    "binary": Binary,
-    "probit": Probit,
-    "ordinal": Ordinal,
-    "nominal": Nominal,
-    "gaussian": GaussianOutcome,
-    "poisson": Poisson,
-    "negative_binomial": NegativeBinomial,
-    "survival": Survival,
+_CLASSES = {
+    "binary": "binary:Binary",
+    "probit": "binary:Probit",
+    "cloglog": "cloglog:ComplementaryLogLog",
+    "ordinal": "ordinal:Ordinal",
+    "nominal": "nominal:Nominal",
+    "gaussian": "gaussian:GaussianOutcome",
+    "poisson": "counts:Poisson",
+    "negative_binomial": "counts:NegativeBinomial",
+    "survival": "survival.family:Survival",
 }
+FAMILIES: dict[str, type[Family]] = {name: resolve_name(f"jvtorch.outcomes.{path}") for name, path in _CLASSES.items()}

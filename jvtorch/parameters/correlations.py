@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+MOST_ATANH = 5.0  # a matrix further out cannot be factored
+
 
 class Layout(NamedTuple):
     """Constant matrices that turn partial correlations into a flattened Cholesky factor."""

@@ -2,15 +2,21 @@
 
 import math
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jvtorch.outcomes.base import Points
-
 LEAST_LOG_WEIGHT = -25.0  # farther points add nothing, and could leave the domain of a logarithm or a root
 MOST_PRODUCT_DIMENSIONS = 3
+
+
+class Points(NamedTuple):
+    """A quadrature rule for the standard normal."""
+
+    points: Tensor  # (count, dimensions)
+    log_weights: Tensor  # (count,)
 
 
 @cache

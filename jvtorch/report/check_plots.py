@@ -9,7 +9,6 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from jvtorch.analysis.analysed import Analysed
-from jvtorch.analysis.checks.outcome import DECILE, KAPLAN_MEIER
 from jvtorch.analysis.checks.predictive import prior_checks
 from jvtorch.analysis.checks.table import LEAST_PILE, PILES
 from jvtorch.analysis.occasions import stand_in
@@ -18,6 +17,7 @@ from jvtorch.data.cohort import Cohort
 from jvtorch.data.reading import read_cohort
 from jvtorch.errors import require_known
 from jvtorch.formulas.specification import Specified
+from jvtorch.outcomes.checks import Check
 from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, histogram, name_axes, panels, plain
 from jvtorch.report.withheld import Withheld
 from jvtorch.runtime.devices import isolated
@@ -90,9 +90,10 @@ def checks(
     Without `individuals`, whatever rests on under five subjects is left out.
     """
     names, densities = Names(fit.result.blueprint.encoding, labels), fit.check("marker", seed=seed)
-    table = Withheld(fit, individuals).checks(fit.check(seed=seed))
-    deciles, curve = (table[table.index.str.contains(words)] for words in (f"{DECILE}\\d+$", f"^{KAPLAN_MEIER}"))
-    others = table.drop([*deciles.index, *curve.index])
+    table = Withheld(fit, individuals).checks(fit.all_checks(seed))
+    shown = [each for each in fit.all_checks(seed).of_outcome if each.name in table.index]
+    deciles, curve = ([each for each in shown if each.about == about] for about in ("decile", "survival"))
+    others = table.drop([each.name for each in deciles + curve])
     height = max(3.4, 1.1 + 0.14 * len(others))
     figure, axes = panels(3 + (len(deciles) > 0) + (len(curve) > 0), columns=2, size=(5.6, height), left=2.0)
     _overlay(
@@ -103,17 +104,17 @@ def checks(
     histogram(axes[2], fit.check("subjects", seed=seed)["p_value"].dropna().to_numpy(), 25, (0, 1), individuals)
     name_axes(axes[2], "chi-square discrepancy p-value", "subjects", "Each subject's fit")
     if len(deciles):
-        _in_bands(axes[3], np.arange(1, len(deciles) + 1), deciles)
-        quantity = deciles.index[0].split(DECILE)[0].removesuffix(" risk").removesuffix(" in")
-        name_axes(axes[3], "decile of the prediction", quantity, f"The outcome, {names.event}")
+        _in_bands(axes[3], deciles, table)
+        name_axes(axes[3], "decile of the prediction", deciles[0].quantity, f"The outcome, {names.event}")
     if len(curve):
-        _in_bands(axes[-1], curve.index.str.removeprefix(KAPLAN_MEIER).to_numpy(float), curve)
+        _in_bands(axes[-1], curve, table)
         clock = names.encoding.model.follow_up[1]
         name_axes(axes[-1], names.of(clock.text if clock else ""), "Kaplan-Meier survival", "Survival")
     return figure
 
 
-def _in_bands(axis: Axes, places: np.ndarray, table: pd.DataFrame) -> None:
+def _in_bands(axis: Axes, series: list[Check], table: pd.DataFrame) -> None:
+    places, table = np.array([each.at for each in series]), table.loc[[each.name for each in series]]
     axis.vlines(places, table["2.5%"], table["97.5%"], color=BLUE, alpha=0.4, linewidth=7, label="95% of replicates")
     axis.plot(places, table["observed"], "o", color=INK, markersize=4, label="observed")
     rising = table["replicated"].iloc[-1] >= table["replicated"].iloc[0]

@@ -9,10 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from jvtorch.analysis.analysed import Analysed
-from jvtorch.analysis.contrasts import Contrasts
+from jvtorch.analysis.contrasts import Contrasts, effect_steps
 from jvtorch.analysis.contrasts import effects as effects_table
 from jvtorch.data.subject_ids import match_subjects
 from jvtorch.errors import InputError
+from jvtorch.formulas.design import spline_argument
 from jvtorch.formulas.terms import is_latent
 from jvtorch.report.data_plots import sample_by_outcome, time_axis, trajectory
 from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, histogram, name_axes, panels, plain
@@ -30,10 +31,11 @@ def subject_effects(fit: Analysed, *, tails: bool = True, labels: Mapping[str, s
     Without `tails`, the extremes and any bar of under five subjects are left out.
     """
     blueprint, table = fit.result.blueprint, fit.subject_effects()
-    names, shown = (
-        Names(blueprint.encoding, labels),
-        [name for name in table.columns[1::3] if name not in ("level", "sd")],
-    )
+    names, learned = Names(blueprint.encoding, labels), blueprint.joint.outcome.knots
+    shown = [name for name in blueprint.joint.layout.named(fit.result.spread.centre) if name not in ("level", "sd")]
+    splines = {
+        each.text: each for term in blueprint.encoding.model.outcome_terms for each in term if each.text in learned
+    }.values()
     if not shown:
         raise InputError("With random='0' and random_variance=False, subjects have no effects of their own.")
     figure, axes = panels(len(shown))
@@ -41,12 +43,7 @@ def subject_effects(fit: Analysed, *, tails: bool = True, labels: Mapping[str, s
         values = table[name].to_numpy()
         low, high = (values.min(), values.max()) if tails else round_quantiles(values, [0.005, 0.995])
         histogram(axis, values, 40, (low, high), tails)
-        knots = [
-            knot
-            for text, each in blueprint.knots.items()
-            if text.startswith((f"rcs({name},", f"rcs({name})"))
-            for knot in each
-        ]
+        knots = [knot for each in splines if spline_argument(each) == name for knot in learned[each.text]]
         for knot in knots:
             axis.axvline(knot, color=ORANGE, linestyle="--", linewidth=1)
         name_axes(axis, names.predictor(name), "subjects", "dashed: knots" * bool(knots))
@@ -155,10 +152,11 @@ def forest(fit: Analysed, *, labels: Mapping[str, str] | None = None) -> Figure:
     axis.axvline(int(is_ratio), color=GREY, linewidth=0.8)
     axis.hlines(range(len(table)), shown["2.5%"], shown["97.5%"], color=BLUE)
     axis.plot(shown.iloc[:, 0], range(len(table)), "o", color=BLUE)
+    steps = effect_steps(Contrasts(fit.result))
     rows = [
-        f"{names.of(name.split('[')[0])}: {'+1 SD' if per.startswith('1 population SD') else per}"
+        f"{names.of(steps[row].predictor)}: {'+1 SD' if steps[row].is_one_sd else steps[row].per}"
         + "".join(f" ({level})" for level in classes)
-        for (name, *classes), per in zip(table.index.to_frame().to_numpy(), table["per"], strict=True)
+        for row, *classes in table.index.to_frame().to_numpy()
     ]
     axis.set_yticks(range(len(table)), [plain(row) for row in rows])
     axis.set_ylim(-0.6, len(table) - 0.4)
@@ -200,7 +198,7 @@ def survival(
 ) -> Figure:
     """Each subject's survival curve over the next `horizon`, given its survival so far, with its 95% band."""
     encoding = fit.result.blueprint.encoding
-    if encoding.model.kind != "survival":
+    if not encoding.model.has_follow_up:
         raise InputError("Survival curves need a survival outcome.")
     windows, time = fit.predict(visits, subjects, horizon=horizon), encoding.model.time or "time"
     _panel_count(windows)

@@ -122,7 +122,7 @@ def _failed_checks(fit: Analysed, withheld: Withheld) -> str:
     failed = fit.check().query("not passed") if fit.has_data else []
     if not len(failed):
         return ""
-    names = list(withheld.checks(pd.DataFrame(failed)).index)
+    names = list(withheld.checks(fit.all_checks()).query("not passed").index)
     names += ["a withheld check"] * (len(names) < len(failed))
     return f"The model does not reproduce the data in: {'; '.join(names)}. See the checks below."
 
@@ -237,7 +237,7 @@ def _data(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -
 
 
 def _subjects(fit: Analysed, individuals: bool, labels: Mapping[str, str] | None) -> list[str]:
-    if not fit.result.blueprint.effect_names:
+    if not fit.result.blueprint.joint.layout.names:
         return []
     parts = [
         _heading("The subjects' own effects"),
@@ -251,7 +251,7 @@ def _subjects(fit: Analysed, individuals: bool, labels: Mapping[str, str] | None
 
 
 def _checks(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
-    table = withheld.checks(fit.check())
+    table = withheld.checks(fit.all_checks())
     verdicts = table["passed"].map({True: "passed", False: "FAILED"}).fillna("not checked")
     return [
         _heading("Checks"),

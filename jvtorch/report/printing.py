@@ -5,12 +5,16 @@ import textwrap
 
 import pandas as pd
 
+from jvtorch.effects import covariance
 from jvtorch.fitting.pilot import confounding
 from jvtorch.fitting.result import Result
 from jvtorch.formulas.specification import Specification
 from jvtorch.formulas.terms import BASES, Term, is_latent, variables
-from jvtorch.joint.prior_choices import DEFAULTS, GROUPS, RESIDUAL_DEFAULTS, SLOPES_DEFAULT, SPREAD, group_of
-from jvtorch.outcomes.table import FAMILIES
+from jvtorch.joint.prior import GROUPS
+from jvtorch.markers import coefficients, residuals
+from jvtorch.markers.normal import NormalMarker
+from jvtorch.outcomes.parameters import DEFAULT_PRIOR
+from jvtorch.parameters.priors import group_of
 
 WIDTH = 110
 MEANINGS = {
@@ -39,7 +43,7 @@ def _marker_equations(model: Specification) -> dict[str, str]:
     mean = f"population({_sum(model.marker_terms)})" + f" + own({_sum(model.random_terms)})" * bool(model.random_terms)
     slopes = [term for term in model.variance_terms if term]
     variance = "variance" + f" * exp({_sum(slopes)}, less its average)" * bool(slopes)
-    equations = {"marker": f"{model.marker_response.text} ~ Normal({mean}, {variance})"}
+    equations = {"marker": f"{model.marker_response.text} ~ {NormalMarker.equation.format(mean, variance)}"}
     if model.residual != "independent":
         equations["residuals"] = {
             "ar1": f"correlated by residual_corr ** (the gap in {model.time})",
@@ -62,9 +66,9 @@ def describe_model(model: Specification, random_columns: list[str] | None = None
     equations = _marker_equations(model)
     if model.outcome is not None:
         offsets = "".join(f" + offset({factor.text})" for factor in model.offsets)
-        left = FAMILIES[model.family].equation.format(model.outcome_text)
+        left = model.family_type.equation.format(model.outcome_text)
         equations["outcome"] = f"{left} = {_sum(model.outcome_terms)}{offsets}"
-        equations["family"] = model.family + f", with a {model.baseline} baseline" * (model.kind == "survival")
+        equations["family"] = model.family + f", with a {model.baseline} baseline" * (model.has_follow_up)
     if model.until is not None:
         equations["visits"] = f"those with {model.time} <= {model.until}"
     used = set(filter(is_latent, variables(model.outcome_terms))) | set(
@@ -93,22 +97,27 @@ def coefficient_meanings(model: Specification, random_columns: list[str] | None)
 
 def prior_table(model: Specification) -> dict[str, str]:
     """Each prior in force, by the name or group that it applies to."""
-    given, defaults = dict(model.priors), dict(DEFAULTS)
+    given, defaults = (
+        dict(model.priors),
+        coefficients.DEFAULT_PRIORS | covariance.DEFAULT_PRIORS | {"outcome": DEFAULT_PRIOR},
+    )
     wishart, terms = "covariance" in given, model.random_terms
     joins_variance = model.random_variance and model.correlate == "all"
     absent = {
-        SPREAD: "random_sd" in given or (wishart and joins_variance) or not model.random_variance,
+        covariance.SPREAD: "random_sd" in given or (wishart and joins_variance) or not model.random_variance,
         "random_sd": wishart or not terms,
         "random_corr": wishart or model.correlate == "none" or not terms or (terms == [()] and not joins_variance),
         "outcome": model.outcome is None,
         "effect_mean": not model.effect_terms,
     }
-    defaults["log_variance"] += SLOPES_DEFAULT * (len(model.variance_terms) > 1)
+    defaults["log_variance"] += coefficients.SLOPES_DEFAULT * (len(model.variance_terms) > 1)
     if model.residual != "independent":
-        defaults["residual_corr"] = RESIDUAL_DEFAULTS[model.residual]
+        defaults["residual_corr"] = residuals.DEFAULT_PRIORS[model.residual]
     if model.outcome is not None:
-        defaults["outcome"] += ", for the standardised outcome" * (model.kind == "number")
-        defaults |= FAMILIES[model.family].default_priors
+        defaults["outcome"] += ", for the standardised outcome" * (
+            model.family_type.is_number and model.family_type.is_continuous
+        )
+        defaults |= model.family_type.default_priors
     table = {name: f"{text} (default)" for name, text in defaults.items() if not absent.get(name)} | given
     return dict(sorted(table.items(), key=lambda item: (list(GROUPS).index(group_of(item[0])), "[" in item[0])))
 
@@ -120,7 +129,7 @@ def _outcome_row(result: Result) -> str:
         event = f"the event is {name} = {levels[1]} (against {levels[0]})"
         return f"{event}: {data.classes[1]:,} of {data.with_outcome:,} subjects"
     counts = [f"{level} ({count:,})" for level, count in zip(levels, data.classes, strict=True)]
-    order = " < ".join(counts) if encoding.model.kind == "ordinal" else ", ".join(counts)
+    order = " < ".join(counts) if encoding.model.family_type.is_ordered else ", ".join(counts)
     return f"{name} of {data.with_outcome:,} subjects" + f": {order}" * bool(levels)
 
 
@@ -143,7 +152,7 @@ def data_rows(result: Result) -> dict[str, str]:
             data.outcomes_left_out
         )
     if data.floored:
-        step = result.blueprint.rounding
+        step = result.blueprint.floor.rounding
         rows["floored"] = (
             f"{data.floored:,} subjects vary too little to measure (the marker's rounding step is {step:.3g})"
         )
@@ -151,9 +160,9 @@ def data_rows(result: Result) -> dict[str, str]:
         rows["order of visits"] = f"by {encoding.time}, for want of `time`" if encoding.time else "none, without `time`"
     if data.date_columns:
         rows["dates"] = f"{', '.join(data.date_columns)}: in days since 1970-01-01"
-    for text, knots in result.blueprint.knots.items():
+    for text, knots in result.blueprint.joint.outcome.knots.items():
         rows[f"knots of {text.split(',')[0].rstrip(')')})"] = ", ".join(f"{knot:.4g}" for knot in knots)
-    if knots := getattr(result.blueprint.maps.family, "knots", []):
+    if knots := getattr(result.blueprint.joint.outcome.family, "knots", []):
         rows["knots of the baseline"] = ", ".join(f"{math.exp(knot):.4g}" for knot in knots)
     return rows
 
@@ -166,7 +175,7 @@ def method_line(result: Result) -> str:
         "svi": f"SVI, {run.warmup:,} steps, {draws:,} draws, seed {run.seed}",
         "ml": "maximum likelihood (no priors)",
     }[run.method]
-    nodes = f", {run.nodes} nodes" * result.blueprint.maps.random_variance
+    nodes = f", {run.rule.nodes} nodes" * result.blueprint.joint.layout.random_variance
     return f"{how}, on {run.device}, {'compiled' if run.compiled else 'not compiled'}{nodes}"
 
 
@@ -241,8 +250,8 @@ def describe_result(result: Result) -> str:
     formulas |= {"residuals": _marker_equations(model)["residuals"]} if model.residual != "independent" else {}
     if model.outcome:
         formulas["outcome"] = model.outcome
-        formulas["family"] = f"{model.family}; fit.effects() gives each {FAMILIES[model.family].effect_scale}"
-    if result.blueprint.maps.shifts.pairs:
+        formulas["family"] = f"{model.family}; fit.effects() gives each {model.family_type.effect_scale}"
+    if result.blueprint.joint.marker.shifts.pairs:
         formulas["effect_mean"] = "how covariates shift each effect's mean; `random_sd` is the spread that is left"
     own = coefficient_meanings(model, result.blueprint.encoding.random.names)
     lines = _section(f"Joint model fitted by {method_line(result)}", formulas | own)[1:] + _section(

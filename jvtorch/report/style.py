@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from jvtorch.data.cohort import Encoding
-from jvtorch.outcomes.table import FAMILIES
 from jvtorch.values.disclosure import LEAST_CELL
 
 BLUE, ORANGE, GREY, INK = "#2166ac", "#c8551b", "#9aa3ab", "#222222"
@@ -78,7 +77,7 @@ class Names:
         self.time = self.of(encoding.time) if encoding.time else "no order without `time`"
         response = encoding.model.outcome_response
         self.outcome = self.of(response.text) if response else ""
-        self.family, levels = FAMILIES[encoding.model.family], encoding.outcome_levels
+        self.family, levels = encoding.model.family_type, encoding.outcome_levels
         self.event = f"{self.outcome} = {levels[1]}" if len(levels) == 2 else self.outcome
 
     def of(self, name: str) -> str:

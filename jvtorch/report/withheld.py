@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from jvtorch.analysis.analysed import Analysed
-from jvtorch.analysis.checks.outcome import DECILE, KAPLAN_MEIER
+from jvtorch.analysis.checks.predictive import Checks
+from jvtorch.analysis.contrasts import Contrasts
 from jvtorch.formulas.design import Design
 from jvtorch.formulas.latent import placeholders
 from jvtorch.formulas.terms import variables
@@ -39,8 +40,8 @@ class Withheld:
         ):
             rare = _rare_columns(design, matrix.numpy(), tables.visits, tables.owner)
             self.parameters |= {f"{group}[{name}]" for name in rare}
-        if grid := result.blueprint.maps.residuals.grid:
-            slots = result.blueprint.maps.residuals.slots(cohort.marker.new_tensor(tables.visits[encoding.time].array))
+        if grid := result.blueprint.joint.residuals.grid:
+            slots = result.blueprint.joint.residuals.slots(cohort.marker.new_tensor(tables.visits[encoding.time].array))
             is_rare = holders(pd.Series(slots.numpy()), tables.owner).to_numpy() < LEAST_CELL
             pairs = np.logical_or(*(is_rare[each] for each in np.triu_indices(len(grid), 1)))
             names = [name for name in result.names if name.startswith("residual_corr[")]
@@ -50,7 +51,9 @@ class Withheld:
             known = cohort.effect_covariates.isfinite().all(1).numpy() & (cohort.counts > 0).numpy()
             columns = np.column_stack([np.ones(known.sum()), cohort.effect_covariates[known]])
             rare = _rare_columns(design, columns, tables.subjects[known], np.flatnonzero(known))
-            self.parameters |= {f"effect_mean[{own}][{name}]" for own in result.blueprint.effect_names for name in rare}
+            self.parameters |= {
+                f"effect_mean[{own}][{name}]" for own in result.blueprint.joint.layout.names for name in rare
+            }
         if encoding.covariates:
             self._outcome(fit, encoding.covariates)
 
@@ -58,7 +61,7 @@ class Withheld:
         known = fit.cohort.outcome.isfinite().numpy()
         subjects, owner = fit.cohort.tables.subjects[known], np.flatnonzero(known)
         self.predictors = set(_rare_predictors(design, subjects, owner))
-        encoding, columns = fit.result.blueprint.encoding, fit.result.blueprint.outcome_terms()[1]
+        encoding, columns = fit.result.blueprint.encoding, Contrasts(fit.result).predictor.names
         for name in _rare_columns(design, fit.cohort.covariates[known].numpy(), subjects, owner):
             pattern = re.escape(name)
             for placeholder in placeholders(encoding.model.outcome_terms):  # one may stand for a spline's columns
@@ -77,14 +80,17 @@ class Withheld:
         """A table of parameters or of effects without the withheld ones."""
         return table[~table.index.isin(self.parameters | self.predictors, level)]
 
-    def checks(self, table: pd.DataFrame) -> pd.DataFrame:
+    def checks(self, found: Checks) -> pd.DataFrame:
         """`Fit.check` without the checks of a withheld column, of a rare class, or of deciles of a few subjects."""
-        patterns = [f"^proportional \\w+: {re.escape(name)}$" for name in self.columns]
-        if self.has_rare_class:
-            patterns += ["^events in all$", "^subjects in class ", " top fifth of risk$", f"^{KAPLAN_MEIER}"]
-        if self.has_rare_class or (not self.individuals and self.with_outcome < DECILES * LEAST_CELL):
-            patterns.append(f"{DECILE}\\d+$")
-        return table[~table.index.str.contains("|".join(patterns))] if patterns else table
+        is_small = not self.individuals and self.with_outcome < DECILES * LEAST_CELL
+        rare = {
+            "class": self.has_rare_class,
+            "survival": self.has_rare_class,
+            "decile": self.has_rare_class or is_small,
+        }
+        return found.summary.drop(
+            [each.name for each in found.of_outcome if rare.get(each.about, each.at in self.columns)]
+        )
 
 
 def _rare_predictors(design: Design, table: pd.DataFrame, owner: np.ndarray) -> Iterator[str]:

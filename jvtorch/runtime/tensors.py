@@ -1,10 +1,15 @@
-"""Walk the tensors inside nested tuples, named or not."""
+"""Walk the tensors inside nested tuples, named or not, and inside dataclasses that say so."""
 
 from collections.abc import Callable
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+class HoldsTensors:
+    """Marks a dataclass for `map_tensors` to go into."""
 
 
 def map_tensors[Tree](function: Callable[[Tensor], Any], tree: Tree) -> Tree:
@@ -15,6 +20,8 @@ def map_tensors[Tree](function: Callable[[Tensor], Any], tree: Tree) -> Tree:
     elif isinstance(node, tuple):
         items = [map_tensors(function, item) for item in node]
         node = type(node)(*items) if hasattr(node, "_fields") else tuple(items)
+    elif isinstance(node, HoldsTensors):
+        node = replace(node, **{each.name: map_tensors(function, getattr(node, each.name)) for each in fields(node)})  # type: ignore[type-var,arg-type]
     return node
 
 

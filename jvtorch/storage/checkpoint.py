@@ -1,6 +1,5 @@
-"""The one stored format, for saved fits and for checkpoints. `docs/format.md` describes it."""
+"""Write and read the archive that holds a saved fit or a checkpoint."""
 
-import dataclasses
 import datetime
 import io
 import json
@@ -13,47 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jvtorch.data.average_visit import AverageVisit
-from jvtorch.data.cohort import Encoding
-from jvtorch.data.effect_covariates import EffectCovariates
-from jvtorch.data.responses import OutcomeCoding
-from jvtorch.effects.traits import Shifts
 from jvtorch.errors import InputError
-from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.keeper import Checkpoint
-from jvtorch.fitting.result import DataUsed, Result, RunRecord
-from jvtorch.fitting.wald import Maximum
-from jvtorch.formulas.design import Design
-from jvtorch.formulas.specification import Specification
-from jvtorch.inference.hmc import Point
-from jvtorch.inference.maximum import MaximumState
-from jvtorch.inference.sampler import SamplerState
-from jvtorch.inference.svi import VariationalState
-from jvtorch.inference.target import Gaussian
-from jvtorch.inference.transport import Bend, Transport
-from jvtorch.integrals.cohort_likelihood import Quadrature
-from jvtorch.joint.parametrisation import Parametrisation, Recentring
-from jvtorch.joint.spread import Spread
-from jvtorch.markers.residuals import Residuals
-from jvtorch.outcomes.table import FAMILIES, Family
+from jvtorch.fitting.result import Result
 from jvtorch.storage import format_1
 from jvtorch.storage.files import replacing
-from jvtorch.storage.format_1_formulas import upgrade_formulas
+from jvtorch.storage.schema import FORMAT_VERSION, Stored, from_stored, to_stored
 from jvtorch.version import __version__
 
-FORMAT_VERSION = 2
 MANIFEST = "jvtorch.json"
 MAX_UNPACKED_BYTES = 8 * 2**30
-# Loading builds these and nothing else. Their names and fields are the format: changing one takes a new version.
-RECORDS: dict[str, Any] = {
-    record.__name__: record
-    for record in (
-        *(Result, DataUsed, RunRecord, Blueprint, Parametrisation, Recentring, Encoding, Specification, Design),
-        *(Maximum, Quadrature, OutcomeCoding, Residuals, Family, *FAMILIES.values()),
-        *(AverageVisit, EffectCovariates, Shifts, Spread),
-        *(Checkpoint, SamplerState, VariationalState, MaximumState, Transport, Bend, Gaussian, Point),
-    )
-}
 
 
 def write(path: str | os.PathLike[str], content: Result | Checkpoint) -> None:
@@ -82,7 +50,9 @@ def read(path: str | os.PathLike[str], device: torch.device | None = None) -> Re
                 raise InputError(
                     f"{path} was saved by jvtorch {manifest['written_by']}, in a newer format. Upgrade jvtorch."
                 )
-            content = _decode(manifest["content"], archive, torch.device("cpu"), device, manifest["format"])
+            content = from_stored(
+                _decode(manifest["content"], archive, manifest["format"], torch.device("cpu"), device)
+            )
             if not isinstance(content, Result | Checkpoint):
                 raise ValueError("it holds neither a fit nor a checkpoint")
             return content
@@ -105,14 +75,8 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     if isinstance(value, Tensor | np.ndarray):
         arrays.append(value.detach().cpu().numpy() if isinstance(value, Tensor) else value)
         return {"tensor" if isinstance(value, Tensor) else "array": len(arrays) - 1}
-    if type(value).__name__ in RECORDS:
-        names = getattr(value, "_fields", None) or [each.name for each in dataclasses.fields(value)]
-        parts = {name: getattr(value, name) for name in names}
-        if isinstance(value, Design):
-            del parts["terms"]  # rebuilt from the model's formulas, which are checked anew
-        if isinstance(value, SamplerState):
-            parts["records"] = torch.stack(value.records) if value.records else []
-        return {type(value).__name__: {name: _encode(part, arrays) for name, part in parts.items()}}
+    if isinstance(value := to_stored(value), Stored):
+        return {value.name: {name: _encode(part, arrays) for name, part in value.fields.items()}}
     if isinstance(value, dict):
         return {"dict": [[_encode(key, arrays), _encode(item, arrays)] for key, item in value.items()]}
     if isinstance(value, list | tuple):
@@ -124,10 +88,11 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
 
 
 def _decode(
-    value: Any, archive: zipfile.ZipFile, device: torch.device, state_device: torch.device | None, version: int
+    value: Any, archive: zipfile.ZipFile, version: int, device: torch.device, state_device: torch.device | None
 ) -> Any:
+    """Undo `_encode`, as far as `Stored` records of the current format."""
     if isinstance(value, list):
-        return [_decode(item, archive, device, state_device, version) for item in value]
+        return [_decode(item, archive, version, device, state_device) for item in value]
     if not isinstance(value, dict):
         return value
     ((kind, body),) = value.items()
@@ -136,17 +101,9 @@ def _decode(
         # A copy is aligned as the original was, which decides how BLAS rounds.
         return torch.from_numpy(array).to(device, copy=True) if kind == "tensor" else array
     if kind in ("dict", "tuple"):
-        return {"dict": dict, "tuple": tuple}[kind](_decode(body, archive, device, state_device, version))
-    if kind in ("SamplerState", "VariationalState", "MaximumState"):
-        device = state_device or device
-    if version == 1 and kind == "Encoding":
-        upgrade_formulas(body)
-    parts = {name: _decode(part, archive, device, state_device, version) for name, part in body.items()}
-    if version == 1:
-        format_1.upgrade(kind, parts)
-    if kind == "Design":
-        parts["terms"] = []
-    if kind == "SamplerState":
-        parts["records"] = list(parts["records"])
-    record = RECORDS[kind](**parts)
-    return record.with_terms() if isinstance(record, Encoding) else record
+        return {"dict": dict, "tuple": tuple}[kind](_decode(body, archive, version, device, state_device))
+    fields = {
+        name: _decode(part, archive, version, (name == "state" and state_device) or device, state_device)
+        for name, part in body.items()
+    }
+    return format_1.upgrade(kind, fields) if version == 1 else Stored(kind, fields)

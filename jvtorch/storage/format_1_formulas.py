@@ -15,11 +15,12 @@ from jvtorch.errors import DataWarning, InputError
 from jvtorch.formulas.conditions import is_logical, lacks_brackets, unparse_with_brackets
 from jvtorch.formulas.syntax import parse_equation, parse_terms
 from jvtorch.formulas.terms import Term
+from jvtorch.storage.schema import Stored
 
 
 def upgrade_formulas(encoding: dict[str, Any]) -> None:
-    """Change the fields of an `Encoding`, as they stand in `jvtorch.json`, in place. Parameters keep their names."""
-    model = encoding["model"]["Specification"]
+    """Change the fields of an `Encoding`, in place. Parameters keep their names."""
+    model = encoding["model"].fields
     for role in ("marker", "random", "variance", "outcome"):
         if (written := model[role]) is not None:
             model[role] = _without_lost_terms(_with_conditions_reworded(written), role)
@@ -31,14 +32,16 @@ def upgrade_formulas(encoding: dict[str, Any]) -> None:
                     stacklevel=2,
                 )
     for design in _designs(encoding):
-        for pair in design["transform_state"]["dict"]:
-            pair[0] = ast.unparse(_BooleanArithmetic().visit(ast.parse(pair[0])))
+        states = design["transform_state"].items()
+        design["transform_state"] = {
+            ast.unparse(_BooleanArithmetic().visit(ast.parse(key))): each for key, each in states
+        }
 
 
-def _designs(value: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict):
-        for kind, body in value.items():
-            yield from [body] if kind == "Design" else _designs(body)
+def _designs(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for part in fields.values():
+        if isinstance(part, Stored):
+            yield from [part.fields] if part.name == "design" else _designs(part.fields)
 
 
 def _with_conditions_reworded(formula: str) -> str:

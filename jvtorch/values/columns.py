@@ -224,3 +224,9 @@ def event_indicator(outcome: pd.Series, levels: tuple[str, str]) -> np.ndarray:
     if (indicator < 0).any():
         raise InputError(f"The outcome {outcome.name!r} has {example(labels, indicator < 0)}, not one of {levels}.")
     return indicator
+
+
+def require_among(labels: pd.Series, levels: tuple[str, ...]) -> None:
+    """Refuse an outcome that is not one of its classes."""
+    if (stray := ~labels.isin(levels)).any():
+        raise InputError(f"The outcome {labels.name!r} has {example(labels, stray)}, not one of {list(levels)}.")

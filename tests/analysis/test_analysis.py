@@ -10,7 +10,7 @@ import jvtorch as jv
 from jvtorch.analysis.analysed import Analysed
 from jvtorch.analysis.simulation.frames import at_values
 from jvtorch.analysis.simulation.simulator import Simulator, seeded
-from jvtorch.integrals import chunks
+from jvtorch.integrals import collapsed
 
 PAPER, VALUES = jv.examples.PAPER_MODEL, jv.examples.PAPER_VALUES
 
@@ -241,22 +241,22 @@ def test_compare_sees_that_variance_matters(paper, paper_fit, hurried):
     assert list(table.index) == ["with variance", "mean only"]
     assert table.loc["mean only", "difference"] < -2 * table.loc["mean only", "se_difference"]
     assert table.loc["with variance", "p_loo"] == pytest.approx(11, abs=2)
-    other = Analysed(paper_fit.result, encode(PAPER, paper.assign(y=2 * paper["y"]))[1])
+    other = jv.Fit(paper_fit.result, encode(PAPER, paper.assign(y=2 * paper["y"]))[1], PAPER)
     with pytest.raises(jv.InputError, match="differ in their marker values"):
         jv.compare([paper_fit, other])
 
 
 def test_no_array_grows_with_subjects_times_draws(paper, paper_fit, monkeypatch):
-    sizes, integrand = [], chunks.Integrand
+    sizes, integrand = [], collapsed.Integrand
 
     def recording(form, coefficients, subjects):
         sizes.append(len(coefficients.log_variance) * len(subjects.visits))
         return integrand(form, coefficients, subjects)
 
-    monkeypatch.setattr(chunks, "Integrand", recording)
+    monkeypatch.setattr(collapsed, "Integrand", recording)
     fit = Analysed(paper_fit.result, paper_fit.cohort)
     fit.subject_effects(), fit.predict(paper), fit.check(), fit.loo()
-    assert 0 < max(sizes) <= chunks.CHUNK_ENTRIES / 11
+    assert 0 < max(sizes) <= collapsed.CHUNK_ENTRIES / 11
 
 
 def test_two_stage_equals_a_plain_calculation(paper, paper_fit):

@@ -9,7 +9,9 @@ from scipy import optimize, stats
 
 import jvtorch as jv
 from jvtorch.analysis.checks.table import check_table
+from jvtorch.outcomes.observations import Observations
 from jvtorch.outcomes.regressions import regress
+from jvtorch.outcomes.table import FAMILIES
 
 MARKER = jv.JointModel("id", "y ~ 1", random_variance=False)
 JOINT = MARKER.replace(outcome="w ~ b0")
@@ -112,7 +114,7 @@ def test_cox_maximises_efrons_partial_likelihood(delayed):
 
     best = optimize.minimize_scalar(loss).x
     curvature = (loss(best + 1e-3) - 2 * loss(best) + loss(best - 1e-3)) / 1e-6
-    estimate, se, problem = regress("survival", x[:, None], 1.0 * event, np.column_stack([entry, time]))
+    estimate, se, problem = regress(FAMILIES["survival"](), x[:, None], Observations.of(event, 0, entry, time))
     assert (estimate.item(), se.item(), problem) == (
         pytest.approx(best, 1e-5),
         pytest.approx(curvature**-0.5, 1e-5),
@@ -129,10 +131,10 @@ def test_a_group_without_events_loses_its_coefficient_and_no_other(family):
     cuts = [0] if family in ("binary", "probit", "survival") else [-1, 1]
     outcome = np.digitize(x + random.logistic(size=150), cuts) * ~group * 1.0
     outcome *= random.integers(1, 9, 150) if family == "negative_binomial" else 1
-    exposure = np.column_stack([0 * x, random.exponential(size=150)])[:, : 2 * (family == "survival")]
+    seen, kind = Observations.of(outcome, time=random.exponential(size=150)), FAMILIES[family](classes=3)
     design = np.column_stack([group, x, np.ones(150)])[:, : 2 if family in ("ordinal", "survival") else 3]
-    found = regress(family, design, outcome, exposure)
-    rest = regress(family, design[~group, 1:], outcome[~group], exposure[~group])
+    found = regress(kind, design, seen)
+    rest = regress(kind, design[~group, 1:], seen.select(~group))
     assert np.isnan(found.estimate[0]).all()
     assert ("no maximum" in found.problem, rest.problem) == (True, "")
     np.testing.assert_allclose([found.estimate[1:], found.se[1:]], rest[:2], atol=1e-3)
@@ -140,7 +142,7 @@ def test_a_group_without_events_loses_its_coefficient_and_no_other(family):
 
 def test_a_monotone_cox_likelihood_has_no_estimate():
     x = np.linspace(-2, 2, 40)
-    found = regress("survival", x[:, None], np.ones(40), np.column_stack([0 * x, np.exp(-x)]))
+    found = regress(FAMILIES["survival"](), x[:, None], Observations.of(1, time=np.exp(-x)))
     assert np.isnan(found.estimate).all()
     assert "no maximum" in found.problem
 

@@ -108,17 +108,13 @@ def test_a_study_runs_in_parallel_resumes_and_refuses_another(paper_fit, tmp_pat
     assert "another value of outcome[b1]" in capsys.readouterr().err
 
 
-def test_the_power_config_simulates_its_covariates(tmp_path, hurried):
-    config = (
-        (ROOT / "configs/power.toml")
-        .read_text()
-        .replace("compile = true", "")
-        .replace("[500, 1000, 2000]", "[150, 200]")
-    )
+def test_the_power_config_simulates_its_covariates(tmp_path):
+    config = (ROOT / "configs/power.toml").read_text().replace("compile = true", "")
+    config = config.replace("[500, 1000, 2000]", "[1500, 2000]").replace('"svi"', '"ml"')
     main(command(tmp_path, config, "--replicates", "1", "--workers", "1", name="study"))
     table = pd.read_csv(tmp_path / "out/study.csv").query("method == 'joint' and parameter == 'mean[age]'")
-    assert table["subjects"].tolist() == [150, 200]
-    assert table["bias"].abs().max() < 0.5
+    assert table[["subjects", "truth"]].to_numpy().tolist() == [[1500, 0.5], [2000, 0.5]]
+    assert table["bias"].abs().max() < 0.12  # three standard errors
 
 
 def test_short_simulation_based_calibration(monkeypatch):

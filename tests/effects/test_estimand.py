@@ -14,7 +14,7 @@ import jvtorch as jv
 from jvtorch.analysis.simulation.frames import at_values
 from jvtorch.integrals.integrand import Integrand
 from jvtorch.integrals.quadrature import stretched_rule
-from jvtorch.joint.parametrisation import Population
+from jvtorch.parameters.blocks import Population
 
 
 def confounded(size, seed=0):
@@ -116,13 +116,13 @@ def test_the_integral_and_the_pyro_model_equal_brute_force(curve, slope, varianc
     encoding, cohort = encode(model, visits)
     blueprint, population = at_values(encoding, cohort, values)
     few = cohort.select(np.arange(len(cohort.ids)) < 6)
-    reduced = blueprint.reduce(few)
+    integrator = blueprint.integrator(few)
     integrand = Integrand(
-        reduced.structure.form(60), reduced.structure.coefficients(population), reduced.subjects.ready()
+        integrator.model.kind(60), integrator.model.coefficients(population), integrator.subjects.ready()
     )
     found = integrand.log_likelihood(stretched_rule(47, 4, torch.float64).place)[0]
-    drawn = drawn_effects(reduced, Population(*(each.expand(60, *each.shape[1:]) for each in population)), 100, True)
-    levels = blueprint.maps.latents(population, drawn, reduced.subjects.traits)[..., 2]
+    drawn = drawn_effects(integrator, Population(*(each.expand(60, *each.shape[1:]) for each in population)), 100, True)
+    levels = blueprint.joint.latents(population, drawn, integrator.subjects.traits)[..., blueprint.joint.layout.level]
 
     people, times = visits.groupby("id").first(), visits["t"]
     root, centre = encoding.effect_covariates.root, people[["age", "arm"]].mean()
@@ -180,7 +180,7 @@ def test_level_is_the_own_curve_averaged_over_the_cohorts_visits(marker):
     visits["y"] += 3 * visits["arm"] + 0.1 * visits["t"] ** 2
     fit = by_ml(MODEL.replace(marker=marker, outcome=None), visits)
     encoding, effects = fit.result.blueprint.encoding, fit.subject_effects()
-    drawn = fit.result.blueprint.maps.user_mean(fit.result.population(50)).mean(0).numpy()
+    drawn = fit.result.blueprint.joint.marker.mean(fit.result.population(50).mean).mean(0).numpy()
     for subject, person in visits.groupby("id").first()[:4].iterrows():
         own = encoding.fixed.matrix(visits.assign(arm=person["arm"], age=person["age"])).mean(0) @ drawn
         assert effects.loc[subject, "level"] == pytest.approx(own + effects.loc[subject, "b0"] - drawn[0], abs=1e-3)
@@ -216,7 +216,7 @@ def test_the_default_prior_is_free_of_units_and_of_the_time_origin():
     visits, spreads = confounded(100), []
     for frame, unit in ((visits, 1), (visits.assign(t=visits["t"] + 60, age=12 * visits["age"]), 12)):
         blueprint = posterior_of(model, frame)[0]
-        draws = blueprint.maps.report(blueprint.draw_prior(4000, np.random.default_rng(0)))
+        draws = blueprint.joint.report(blueprint.prior().draw(4000, np.random.default_rng(0)))
         spreads.append(unit * pd.DataFrame(draws, columns=blueprint.names).filter(like="effect_mean").std())
     np.testing.assert_allclose(*spreads, rtol=1e-6)
     assert spreads[0]["effect_mean[log_variance][age]"] == pytest.approx(1 / visits["age"].std(), rel=0.05)

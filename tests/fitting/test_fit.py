@@ -99,13 +99,15 @@ def test_the_compiled_kernel_equals_the_eager_one_at_any_size(small, paper_fit):
         (MODEL.replace(marker="y ~ t * age + I(t ** 3)", effect_covariates="0"), small.iloc[:47], 3, 21),
     ]:
         blueprint, target, start = posterior_of(model, visits)
-        population = blueprint.maps.constrain(start + 0.1 * torch.arange(chains * len(start)).view(chains, -1).sin())[0]
-        subjects = blueprint.reduce(encode(model, visits)[1]).subjects.ready(torch.float32)
+        population = blueprint.joint.constrain(start + 0.1 * torch.arange(chains * len(start)).view(chains, -1).sin())[
+            0
+        ]
+        subjects = blueprint.integrator(encode(model, visits)[1]).subjects.ready(torch.float32)
         arguments = (
-            target.structure.coefficients(population),
+            target.likelihood.model.coefficients(population),
             subjects,
             stretched_rule(nodes, 2, torch.float32),
-            target.structure.form(),
+            target.likelihood.model.kind(),
         )
         run = compiled_kernel(*arguments, lambda: pytest.fail("other covariates or sizes must not compile again"))
         torch.testing.assert_close(list(run(*arguments)), list(kernel(*arguments)), rtol=1e-4, atol=1e-3)
@@ -146,9 +148,9 @@ def test_a_constant_subject_is_floored(small):
     )
     for marker in ("y ~ 1", "y ~ t"):
         blueprint, *_ = posterior_of(jv.JointModel("id", marker), visits)
-        reduced = blueprint.reduce(encode(jv.JointModel("id", marker), visits)[1])
-        assert reduced.floored == 1
-        assert float(reduced.subjects.floor[0] * blueprint.maps.log_variance_origin.exp()) == pytest.approx(
+        integrator = blueprint.integrator(encode(jv.JointModel("id", marker), visits)[1])
+        assert integrator.floored == 1
+        assert float(integrator.subjects.floor[0] * blueprint.joint.marker.log_squared_unit.exp()) == pytest.approx(
             59 * 0.25, rel=0.1
         )
     fit = quick(jv.JointModel("id", "y ~ 1"), visits.round())
@@ -223,8 +225,8 @@ def test_the_density_makes_no_tensor_off_its_device(case, small, monkeypatch):
     if case is not None:
         model, small = reference_model(case), jv.examples.cohort(case, 40)
     blueprint, _, start = posterior_of(model, small)
-    reduced, meta = blueprint.reduce(encode(model, small)[1]), torch.device("meta")
-    target = posterior.Posterior(reduced.structure, blueprint.prior(), reduced.subjects, meta)
+    integrator, meta = blueprint.integrator(encode(model, small)[1]), torch.device("meta")
+    target = posterior.Posterior(integrator, blueprint.prior(), meta)
     identity = torch.eye(len(start), dtype=torch.float64)
     bends = make_bends(torch.ones(1, 2 * len(start) + 1, dtype=torch.float64), Gaussian(start, identity))
     dynamics = Dynamics(target, to_device(Transport(Gaussian(start, identity), bends), meta))

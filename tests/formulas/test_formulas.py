@@ -13,6 +13,7 @@ from jvtorch.errors import DataWarning, unknown
 from jvtorch.formulas.design import Design
 from jvtorch.formulas.syntax import parse_terms
 from jvtorch.storage.format_1_formulas import upgrade_formulas
+from jvtorch.storage.schema import Stored
 
 MODEL = jv.JointModel("id", "y ~ t")
 
@@ -58,9 +59,9 @@ def test_conditions_add_up_on_left_sides_and_in_offsets(visits):
     total, people = "(age > 60) + (arm > 0)", visits.groupby("id").first()
     expected = 1 * (people["age"] > 60) + people["arm"]
     counts = encode(MODEL.replace(outcome=f"I({total}) ~ sd + offset({total})", family="poisson"), visits)[1]
-    assert counts.outcome.tolist() == counts.exposure[:, 0].tolist() == expected.tolist()
+    assert counts.outcome.tolist() == counts.observations.offset.tolist() == expected.tolist()
     survival = encode(MODEL.replace(outcome=f"Surv({total} + 9, ~flag) ~ sd", time="t"), visits)[1]
-    assert survival.exposure[:, 1].tolist() == (expected + 9).tolist()
+    assert survival.observations.time.tolist() == (expected + 9).tolist()
     assert survival.outcome.tolist() == (1 - people["flag"]).tolist()
     marker = encode(MODEL.replace(marker="I((t > 1) + (t > 3)) ~ t"), visits)[1].marker
     assert marker.tolist() == np.digitize(visits["t"], [1, 3]).tolist()
@@ -172,9 +173,9 @@ def test_wider_bounds_span_the_same_curves_and_shared_or_given_ones_stay(visits)
 
 def stored(**formulas):
     """The part of a format-1 encoding that its formulas bear on."""
-    design = {"Design": {"transform_state": {"dict": [["scale((numbers_0_ > 60.0) + (codes_1_ == 1))", {"dict": []}]]}}}
+    design = Stored("design", {"transform_state": {"scale((numbers_0_ > 60.0) + (codes_1_ == 1))": {}}})
     model = {"marker": "y ~ t", "random": "1", "variance": "1", "outcome": None} | formulas
-    return {"model": {"Specification": model}, "outcome": {"OutcomeCoding": {"offset": design}}}
+    return {"model": Stored("model", model), "outcome": Stored("coding", {"offset": design})}
 
 
 @pytest.mark.parametrize(
@@ -193,7 +194,7 @@ def test_a_format_1_formula_is_reworded_to_what_was_fitted(role, written, fitted
     with pytest.warns(DataWarning, match="keeps those numbers"):
         upgrade_formulas(encoding)
     assert encoding["model"] == stored(**{role: fitted})["model"]
-    ((key, _),) = encoding["outcome"]["OutcomeCoding"]["offset"]["Design"]["transform_state"]["dict"]
+    (key,) = encoding["outcome"].fields["offset"].fields["transform_state"]
     assert key == "scale((numbers_0_ > 60.0) | (codes_1_ == 1))"
 
 

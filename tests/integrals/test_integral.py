@@ -9,14 +9,14 @@ from scipy import integrate, special, stats
 
 import jvtorch as jv
 from jvtorch.analysis.simulation.frames import at_values
-from jvtorch.density.posterior import LADDER
 from jvtorch.density.pyro_models import sample_subjects
 from jvtorch.formulas.design import _rcs
+from jvtorch.integrals.checked import LADDER
 from jvtorch.integrals.integrand import Integrand
 from jvtorch.integrals.quadrature import stretched_rule, wide_grid
-from jvtorch.joint.parametrisation import Population
 from jvtorch.outcomes.logistic import log_expected_sigmoid
 from jvtorch.parameters.algebra import ShiftedSystem
+from jvtorch.parameters.blocks import Population
 
 COUNTS = [0, 1, 2, 500, 5, 3]
 MARKER = {"mean[Intercept]": 4, "mean[t]": -0.3, "mean[dose]": 0.5, "log_variance[Intercept]": -0.4}
@@ -60,18 +60,18 @@ def make_case(name):
     visits = model.simulate(ragged(COUNTS), values, seed=2)
     encoding, cohort = encode(model, visits.assign(w=(visits["id"] + 1) % 2))
     blueprint, population = at_values(encoding, cohort, values)
-    return blueprint, cohort, blueprint.reduce(cohort), population
+    return blueprint, cohort, blueprint.integrator(cohort), population
 
 
-def brute_force(blueprint, cohort, structure, population, subject):
+def brute_force(blueprint, cohort, population, subject):
     """A dense grid over (b, u) and the log of the full model's density times each cell's volume.
 
     Dense Gaussian algebra only places the grid; the density is Pyro's.
     """
-    maps, (padded,) = blueprint.maps, blueprint.padded(cohort, [torch.tensor([subject])])
-    centre, factor = maps.user_centre(population)[0], maps.effect_basis @ population.scale_tril[0]
+    joint, (padded,) = blueprint.joint, blueprint.padded(cohort, [torch.tensor([subject])])
+    centre, factor = joint.centre(population)[0], joint.effects.basis @ population.scale_tril[0]
     covariance, long = factor @ factor.T, cohort.counts[subject] > 100
-    design, residual = padded.random[0], padded.marker[0] - padded.fixed[0] @ maps.user_mean(population)[0]
+    design, residual = padded.random[0], padded.marker[0] - padded.fixed[0] @ joint.marker.mean(population.mean)[0]
     spread, middle = covariance[2, 2].sqrt(), centre[2]
     if long and spread > 0.1:
         spread, middle = 0.075, (residual - design @ torch.linalg.lstsq(design, residual).solution).var().log()
@@ -85,33 +85,33 @@ def brute_force(blueprint, cohort, structure, population, subject):
     b = centre[:2] + (posterior @ pull[:, :, None]).mT + torch.cartesian_prod(line, line) @ root.mT
     effects = torch.cat([b, u[:, None, None].expand(-1, b.shape[1], 1)], 2)
     conditioned = pyro.condition(sample_subjects, {"effects": effects[:, :, None]})
-    trace = pyro.poutine.trace(conditioned).get_trace(structure, population, padded)
+    trace = pyro.poutine.trace(conditioned).get_trace(joint, population, padded)
     trace.compute_log_prob()
     density = sum(trace.nodes[site]["log_prob"][..., 0] for site in ("effects", "marker", "outcome"))
     volume = root.logdet()[:, None] + 2 * (line[1] - line[0]).log() + (u[1] - u[0]).log()
     return effects.flatten(0, 1), (density + volume).flatten()
 
 
-def collapsed(reduced, population, rung):
+def collapsed(integrator, population, rung):
     nodes, steps, dtype = LADDER[rung]
-    subjects = reduced.subjects.ready(dtype)
-    integrand = Integrand(reduced.structure.form(), reduced.structure.coefficients(population), subjects)
+    subjects = integrator.subjects.ready(dtype)
+    integrand = Integrand(integrator.model.kind(), integrator.model.coefficients(population), subjects)
     return integrand.integrate(*stretched_rule(nodes, steps, dtype).place(integrand))
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_integral_and_subject_effects_equal_brute_force(name):
-    blueprint, cohort, reduced, population = make_case(name)
-    grids = [brute_force(blueprint, cohort, reduced.structure, population, subject) for subject in range(len(COUNTS))]
+    blueprint, cohort, integrator, population = make_case(name)
+    grids = [brute_force(blueprint, cohort, population, subject) for subject in range(len(COUNTS))]
     expected = [log_weights.logsumexp(0) for _, log_weights in grids]
-    integrand = Integrand(reduced.structure.form(), reduced.structure.coefficients(population), reduced.subjects)
+    integrand = Integrand(integrator.model.kind(), integrator.model.coefficients(population), integrator.subjects)
     np.testing.assert_allclose(integrand.integrate(*wide_grid(integrand, 150))[0], expected, atol=2e-5, rtol=0)
-    np.testing.assert_allclose(collapsed(reduced, population, 6)[0], expected, atol=2e-5, rtol=0)
-    np.testing.assert_allclose(collapsed(reduced, population, 3)[0], expected, atol=1e-3, rtol=0)
-    np.testing.assert_allclose(collapsed(reduced, population, 0)[0], expected, atol=3e-2, rtol=0)
+    np.testing.assert_allclose(collapsed(integrator, population, 6)[0], expected, atol=2e-5, rtol=0)
+    np.testing.assert_allclose(collapsed(integrator, population, 3)[0], expected, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(collapsed(integrator, population, 0)[0], expected, atol=3e-2, rtol=0)
 
     repeated = Population(*(field.expand(100, *field.shape[1:]) for field in population))
-    drawn = drawn_effects(reduced, repeated, 100, True, 31)
+    drawn = drawn_effects(integrator, repeated, 100, True, 31)
     for subject, (effects, log_weights) in enumerate(grids):
         mean = log_weights.softmax(0) @ effects
         sd = (log_weights.softmax(0) @ (effects - mean) ** 2).sqrt()
@@ -121,47 +121,27 @@ def test_integral_and_subject_effects_equal_brute_force(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_gradient_equals_finite_differences(name):
-    _, _, reduced, population = make_case(name)
+    _, _, integrator, population = make_case(name)
     leaves = Population(*(field.clone().requires_grad_() for field in population))
-    gradients = torch.autograd.grad(collapsed(reduced, leaves, 7).sum(), leaves, materialize_grads=True)
+    gradients = torch.autograd.grad(collapsed(integrator, leaves, 7).sum(), leaves, materialize_grads=True)
     generator = torch.Generator().manual_seed(0)
     for index, (field, gradient) in enumerate(zip(population, gradients, strict=True)):
         step = 1e-6 * torch.randn(field.shape, generator=generator, dtype=torch.float64) * field.abs().clamp(max=1)
         step = step if index else step + 1e-6
         up, down = (Population(*population[:index], field + sign * step, *population[index + 1 :]) for sign in (1, -1))
-        difference = (collapsed(reduced, up, 7) - collapsed(reduced, down, 7)).sum() / 2
+        difference = (collapsed(integrator, up, 7) - collapsed(integrator, down, 7)).sum() / 2
         assert float((gradient * step).sum()) == pytest.approx(float(difference), rel=1e-4, abs=1e-10)
 
 
-def test_posterior_gradient_and_both_pyro_forms_agree(small):
+def test_the_posteriors_gradient_equals_finite_differences(small):
     model = jv.JointModel("id", "y ~ t + sex", random="t", outcome="w ~ level + rcs(sd) * sex")
     _, posterior, start = posterior_of(model, small)
-    posterior.use_rung(6)
+    posterior.likelihood.use_rung(6)
     position = start + 0.2 * torch.randn(len(start), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    value, gradient = posterior.value_and_gradient(position[None])
+    gradient = posterior.value_and_gradient(position[None])[1]
     steps = 1e-5 * torch.eye(len(start), dtype=torch.float64)
     differences = posterior.value_and_gradient(position + steps)[0] - posterior.value_and_gradient(position - steps)[0]
     np.testing.assert_allclose(gradient[0], differences / 2e-5, atol=1e-3)
-
-    traces = {}
-    for form in ("collapsed", "full"):
-        program, names = model.pyro_model(small, form=form)
-        traces[form] = pyro.poutine.trace(pyro.condition(program, {"position": position})).get_trace()
-        traces[form].compute_log_prob()
-        assert traces[form].nodes["parameters"]["value"].shape == (len(names),)
-    assert float(traces["collapsed"].log_prob_sum()) == pytest.approx(float(value), abs=5e-3)
-    assert traces["full"].nodes["prior"]["log_prob"] == traces["collapsed"].nodes["prior"]["log_prob"]
-    assert traces["full"].nodes["effects"]["value"].shape == (60, 3)
-
-
-def test_the_full_model_runs_under_pyros_own_algorithms(small):
-    program, _ = jv.examples.PAPER_MODEL.pyro_model(small)
-    with pyro.get_param_store().scope(), torch.random.fork_rng():
-        torch.manual_seed(0)
-        guide = pyro.infer.autoguide.AutoNormal(program)
-        svi = pyro.infer.SVI(program, guide, pyro.optim.Adam({"lr": 0.1}), pyro.infer.Trace_ELBO())
-        losses = [svi.step() for _ in range(60)]
-    assert np.mean(losses[-10:]) < 0.9 * np.mean(losses[:3])
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 5e-7)])
@@ -203,21 +183,21 @@ def test_marker_likelihood_equals_dense_algebra_for_any_random_design(random):
     blueprint, posterior, start = posterior_of(
         jv.JointModel("id", "y ~ t + dose + z", random=random, correlate="coefficients", rounding=0), visits
     )
-    population = blueprint.maps.constrain(start[None] + 0.3 * torch.arange(len(start)).sin())[0]
-    cohort, maps = encode(jv.JointModel(**blueprint.encoding.model.arguments()), visits)[1], blueprint.maps
-    factor, mu = (maps.effect_basis @ population.scale_tril[0]).numpy(), float(maps.user_centre(population)[0, -1])
+    population = blueprint.joint.constrain(start[None] + 0.3 * torch.arange(len(start)).sin())[0]
+    cohort, joint = encode(jv.JointModel(**blueprint.encoding.model.arguments()), visits)[1], blueprint.joint
+    factor, mu = (joint.effects.basis @ population.scale_tril[0]).numpy(), float(joint.centre(population)[0, -1])
     u, expected = np.linspace(mu - 6, mu + 6, 301), 0
     for subject in range(5):
         rows = cohort.owner == subject
         spread = cohort.random[rows].numpy() @ factor[:-1]
-        residual = (cohort.marker - cohort.fixed @ maps.user_mean(population)[0])[rows]
+        residual = (cohort.marker - cohort.fixed @ joint.marker.mean(population.mean)[0])[rows]
         densities = [
             stats.multivariate_normal.pdf(residual, cov=spread @ spread.T + np.exp(each) * np.eye(len(spread)))
             for each in u
         ]
         expected += np.log(integrate.trapezoid(densities * stats.norm.pdf(u, mu, np.linalg.norm(factor[-1])), u))
-    posterior.use_rung(6)
-    assert float(posterior.log_likelihood(population)) == pytest.approx(expected, abs=1e-6)
+    posterior.likelihood.use_rung(6)
+    assert float(posterior.likelihood(population)) == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_quadrature_refines_itself_when_it_must():
@@ -228,8 +208,8 @@ def test_the_quadrature_refines_itself_when_it_must():
     position = start + 0.05 * torch.randn(10, len(start), generator=torch.Generator().manual_seed(0))
     position[:, -1] += torch.linspace(5, 15, 10)
     assert posterior.refine(position)
-    assert posterior.rung > 0
-    assert posterior.quadrature_error <= 0.05
+    assert posterior.likelihood.rung > 0
+    assert posterior.likelihood.error <= 0.05
     assert not posterior.refine(position)
 
 

@@ -75,22 +75,22 @@ COVARIANCES = {
 def test_priors_are_scipys_densities_in_the_users_units(name, small):
     correlate, priors, density = COVARIANCES[name]
     blueprint, _, start = posterior_of(MODEL.replace(correlate=correlate, priors=LINEAR | priors), small)
-    maps, gaps = blueprint.maps, []
+    joint, gaps = blueprint.joint, []
     for position in start + 0.4 * torch.from_numpy(np.random.default_rng(0).normal(size=(5, len(start)))):
-        population, log_jacobian = maps.constrain(position[None])
-        values = dict(zip(blueprint.names, maps.report(population)[0].tolist(), strict=True))
+        population, log_jacobian = joint.constrain(position[None])
+        values = dict(zip(blueprint.names, joint.report(population)[0].tolist(), strict=True))
         jacobian = torch.autograd.functional.jacobian(
-            lambda each: maps.report(maps.constrain(each[None])[0])[0], position
+            lambda each: joint.report(joint.constrain(each[None])[0])[0], position
         )
         expected = linear_density(values) + density(values) + float(torch.linalg.slogdet(jacobian)[1])
         gaps.append(float(blueprint.prior().log_density(population) + log_jacobian) - expected)
-        torch.testing.assert_close(maps.restore(maps.report(population)), population)
+        torch.testing.assert_close(joint.restore(joint.report(population)), population)
     assert np.ptp(gaps) < 1e-6
 
 
 def prior_draws(model, visits):
     blueprint = posterior_of(model, visits)[0]
-    values = blueprint.maps.report(blueprint.draw_prior(20_000, np.random.default_rng(0)))
+    values = blueprint.joint.report(blueprint.prior().draw(20_000, np.random.default_rng(0)))
     return dict(zip(blueprint.names, values.T.numpy(), strict=True))
 
 
@@ -113,7 +113,7 @@ def test_prior_draws_have_the_stated_margins(small):
 
 def test_the_default_prior_on_a_lone_latent_term_is_one_per_sd(paper):
     blueprint = posterior_of(jv.JointModel("id", "y ~ t", random="t", outcome="w ~ b1"), paper)[0]
-    slopes = blueprint.maps.report(blueprint.draw_prior(20_000, np.random.default_rng(0)))[:, -1]
+    slopes = blueprint.joint.report(blueprint.prior().draw(20_000, np.random.default_rng(0)))[:, -1]
     assert float(slopes.std()) * 0.12**0.5 == pytest.approx(1, abs=0.08)
 
 
@@ -142,11 +142,11 @@ def test_the_default_posterior_is_free_of_units(change, height, covariates):
     found = []
     for data in (visits, changed):
         _, posterior, start = posterior_of(model, data)
-        posterior.use_rung(5)
+        posterior.likelihood.use_rung(5)
         mode = find_mode(posterior, start, search=Search(tolerance=1e-3))
-        blocks = posterior.structure.parametrisation.split(mode.approximation.centre.abs())
-        marker, outcome = [*blocks.mean, *blocks.log_variance, *blocks.log_sd, *blocks.partial], blocks.outcome
-        marker.append(blocks.shift.norm())
+        (block, coefficients), (_, covariance), _, (_, outcome) = posterior.joint.split(mode.approximation.centre.abs())
+        mean, log_variance, shift = coefficients.split(block.sizes)
+        marker = [*mean, *log_variance, shift.norm(), *covariance]
         volume = mode.log_mass - mode.log_density
         found.append([mode.log_density + len(data) * np.log(data["y"].std()), volume, *marker, outcome.norm()])
     np.testing.assert_allclose(found[0], found[1], atol=0.02)

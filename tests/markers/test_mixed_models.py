@@ -182,7 +182,9 @@ def test_a_random_intercept_beside_unstructured_residuals_is_flagged_in_the_join
 def test_one_long_series_does_not_pad_the_rest():
     visits = ragged([3] * 300 + [2000]).assign(y=lambda each: np.random.default_rng(0).normal(size=len(each)))
     _, posterior, _ = posterior_of(jv.JointModel("id", "y ~ t", variance="dose"), visits)
-    assert sum(chunk.series.mask.numel() for chunk, _ in posterior.likelihood._chunks[torch.float32][0]) == len(visits)
+    assert sum(chunk.series.mask.numel() for chunk, _ in posterior.likelihood.chunks._chunks[torch.float32][0]) == len(
+        visits
+    )
 
 
 def test_least_squares_and_gee_equal_statsmodels_on_the_plain_formula():

@@ -15,11 +15,16 @@ import jvtorch as jv
 from jvtorch.analysis.simulation.frames import at_values
 from jvtorch.density.pyro_models import outcome_distribution, sample_subjects
 from jvtorch.examples import CASES, Case, cohort
-from jvtorch.integrals.cohort_likelihood import Quadrature
+from jvtorch.integrals.base import Quadrature
 from jvtorch.integrals.integrand import Integrand
 from jvtorch.integrals.quadrature import stretched_rule
-from jvtorch.joint.parametrisation import Population
-from jvtorch.outcomes.table import NegativeBinomial, Ordinal, Poisson, Probit, Survival
+from jvtorch.outcomes.binary import Probit
+from jvtorch.outcomes.cloglog import ComplementaryLogLog
+from jvtorch.outcomes.counts import NegativeBinomial, Poisson
+from jvtorch.outcomes.observations import Observations
+from jvtorch.outcomes.ordinal import Ordinal
+from jvtorch.outcomes.survival.family import Survival
+from jvtorch.parameters.blocks import Population
 from jvtorch.parameters.normal_rules import normal_rule
 
 REFERENCES = Path(__file__).parents[1] / "references"
@@ -52,29 +57,33 @@ INTEGRALS = {name: (name, case) for name, case in CASES.items() if name not in (
             outcome="w ~ b0 + log_variance + z + I(b1 ** 2) + I(level / (1 + sd))",
         ),
     ),
+    "cloglog": ("binary", vary("binary", {}, family="cloglog")),
+    "cloglog, steep": ("binary", vary("binary", {"outcome[b0]": 2, "outcome[Intercept]": -8}, family="cloglog")),
     "ar1 with variance covariates": ("ar1", vary("ar1", {"log_variance[t]": 0.2}, variance="t")),
 }
 
 
-def brute_force(blueprint, cohort, structure, population, subject):
+def brute_force(blueprint, cohort, population, subject):
     """An even grid over the effects that vary, and the log of the full model's density times each cell's volume."""
-    maps, (padded,) = blueprint.maps, blueprint.padded(cohort, [torch.tensor([subject])])
-    lines = [torch.linspace(-6, 6, 75, dtype=torch.float64)] * (maps.effects - 1)
-    lines += [torch.linspace(-6, 6, 29, dtype=torch.float64)] if maps.random_variance else [torch.zeros(1).double()]
-    factor = maps.effect_basis @ population.scale_tril[0]
-    effects = maps.user_centre(population)[0] + torch.cartesian_prod(*lines).view(-1, maps.effects) @ factor.T
-    volume = factor[: maps.varying, : maps.varying].det().abs() * np.prod(
-        [float(each[1] - each[0]) for each in lines[: maps.varying]]
+    joint, (padded,) = blueprint.joint, blueprint.padded(cohort, [torch.tensor([subject])])
+    lines = [torch.linspace(-6, 6, 91, dtype=torch.float64)] * joint.layout.terms
+    lines += (
+        [torch.linspace(-6, 6, 29, dtype=torch.float64)] if joint.layout.random_variance else [torch.zeros(1).double()]
     )
-    conditioned = pyro.condition(sample_subjects, {"effects": effects[:, None, : maps.varying]})
-    trace = pyro.poutine.trace(conditioned).get_trace(structure, population, padded)
+    factor = joint.effects.basis @ population.scale_tril[0]
+    effects = joint.centre(population)[0] + torch.cartesian_prod(*lines).view(-1, joint.layout.size) @ factor.T
+    volume = factor[: joint.layout.varying, : joint.layout.varying].det().abs() * np.prod(
+        [float(each[1] - each[0]) for each in lines[: joint.layout.varying]]
+    )
+    conditioned = pyro.condition(sample_subjects, {"effects": effects[:, None, : joint.layout.varying]})
+    trace = pyro.poutine.trace(conditioned).get_trace(joint, population, padded)
     trace.compute_log_prob()
     sites = {name: site["log_prob"] for name, site in trace.nodes.items() if name != "subjects" and "log_prob" in site}
     density = sum(sites.values()).flatten() + volume.log()
-    if maps.family.truncated:
-        latents = maps.latents(population, effects[:, None], padded.traits)
-        times = outcome_distribution(structure, population, latents, padded.covariates, padded.exposure)
-        density -= (sites["effects"] - times.cumulative(padded.exposure[:, 0])).logsumexp(0) + volume.log()
+    if joint.outcome.family.truncated:
+        latents = joint.latents(population, effects[:, None], padded.traits)
+        times = outcome_distribution(joint, population, latents, padded.covariates, padded.observations)
+        density -= (sites["effects"] - times.cumulative(padded.observations.entry)).logsumexp(0) + volume.log()
     return effects, density
 
 
@@ -87,21 +96,21 @@ def test_integral_and_subject_effects_equal_brute_force(name):
     encoding, everyone = encode(model, visits)
     blueprint, population = at_values(encoding, everyone, values)
     few = everyone.select(np.isin(np.arange(200), [0, 1, *np.argsort(everyone.outcome.numpy()[2:])[[0, 100, -1]] + 2]))
-    reduced = blueprint.reduce(few)
-    grids = [brute_force(blueprint, few, reduced.structure, population, each) for each in range(len(few.counts))]
+    integrator = blueprint.integrator(few)
+    grids = [brute_force(blueprint, few, population, each) for each in range(len(few.counts))]
     expected = [density.logsumexp(0) for _, density in grids]
     for nodes, dtype, tolerance in ((47, torch.float64, 2e-4), (15, torch.float32, 1e-2)):
-        structure = reduced.structure
+        structure = integrator.model
         integrand = Integrand(
-            structure.form(2 * nodes), structure.coefficients(population), reduced.subjects.ready(dtype)
+            structure.kind(2 * nodes), structure.coefficients(population), integrator.subjects.ready(dtype)
         )
         found = integrand.log_likelihood(stretched_rule(nodes, 4, dtype).place)[0]
         np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
 
     repeated = Population(*(field.expand(60, *field.shape[1:]) for field in population))
-    drawn = drawn_effects(reduced, repeated, 100, True)
+    drawn = drawn_effects(integrator, repeated, 100, True)
     for subject, (effects, density) in enumerate(grids):
-        mean, own = density.softmax(0) @ effects, slice(blueprint.maps.varying)
+        mean, own = density.softmax(0) @ effects, slice(blueprint.joint.layout.varying)
         sd = (density.softmax(0) @ (effects - mean) ** 2).sqrt()
         np.testing.assert_allclose(((drawn[:, subject].mean(0) - mean) / sd)[own], 0, atol=0.05)
         np.testing.assert_allclose((drawn[:, subject].std(0) / sd)[own], 1, atol=0.04)
@@ -110,15 +119,16 @@ def test_integral_and_subject_effects_equal_brute_force(name):
 @pytest.mark.parametrize("case", CASES)
 def test_gradient_equals_finite_differences_and_draws_follow_the_prior(case):
     blueprint, posterior, start = posterior_of(reference_model(case), cohort(case, 25))
-    posterior.use_rule(Quadrature(True, 47, 31))
+    posterior.likelihood.use_rule(Quadrature(True, 47, 31))
     position = start + 0.2 * torch.arange(len(start)).sin()
     steps = 1e-5 * torch.eye(len(start), dtype=torch.float64)
     differences = posterior.value_and_gradient(position + steps)[0] - posterior.value_and_gradient(position - steps)[0]
     np.testing.assert_allclose(posterior.value_and_gradient(position[None])[1][0], differences / 2e-5, atol=2e-3)
-    maps, population = blueprint.maps, blueprint.maps.constrain(position[None])[0]
-    torch.testing.assert_close(maps.restore(maps.report(population)), population)
+    joint, population = blueprint.joint, blueprint.joint.constrain(position[None])[0]
+    torch.testing.assert_close(joint.restore(joint.report(population)), population)
+    torch.testing.assert_close(joint.unconstrain(population)[0], position)
 
-    drawn = pd.DataFrame(maps.report(blueprint.draw_prior(2000, np.random.default_rng(0))), columns=blueprint.names)
+    drawn = pd.DataFrame(joint.report(blueprint.prior().draw(2000, np.random.default_rng(0))), columns=blueprint.names)
     laws = {
         "outcome_sd": stats.halfnorm(0, 2),
         "outcome_dispersion": stats.halfnorm(),
@@ -133,6 +143,10 @@ def test_gradient_equals_finite_differences_and_draws_follow_the_prior(case):
         assert stats.kstest(drawn[name], laws[name].cdf).pvalue > 1e-3, name
 
 
+def cloglog(event, linear):
+    return stats.gumbel_l.logcdf(linear) if event else stats.gumbel_l.logsf(linear)
+
+
 def negative_binomial(count, linear):
     return stats.nbinom.logpmf(count, np.e, np.e / (np.e + np.exp(linear)))
 
@@ -142,6 +156,7 @@ def negative_binomial(count, linear):
     [
         (Poisson(), [0, 1, 7, 3000], lambda count, linear: stats.poisson.logpmf(count, np.exp(linear))),
         (NegativeBinomial(), [0, 1, 7, 3000], negative_binomial),
+        (ComplementaryLogLog(), [0, 1], cloglog),
         (Probit(), [0, 1], lambda event, linear: stats.norm.logcdf((2 * event - 1) * linear)),
         (
             Ordinal(classes=4),
@@ -154,11 +169,11 @@ def negative_binomial(count, linear):
             ),
         ),
     ],
-    ids=["poisson", "negative_binomial", "probit", "ordinal"],
+    ids=["poisson", "negative_binomial", "cloglog", "probit", "ordinal"],
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 3e-3), (torch.float64, 1e-3)])
 def test_expected_likelihoods_equal_scipys_in_the_tails(family, outcomes, log_density, dtype, tolerance):
-    observed = family.observe(torch.tensor(outcomes).double(), torch.zeros(len(outcomes), 0).double())
+    observed = family.observe(Observations.of(outcomes))
     likelihood = family.likelihood(observed.to(dtype), torch.zeros(1, family.ancillaries).double(), normal_rule(1, 47))
     for mean in (-6, 0, 3, 8):
         for variance in (0.02, 1, 3):
@@ -175,8 +190,7 @@ def test_expected_likelihoods_equal_scipys_in_the_tails(family, outcomes, log_de
 def test_the_spline_baseline_is_a_distribution_that_its_draws_follow():
     family, own = Survival(centre=1.0, knots=(0.0, 1.0, 1.8)), torch.tensor([-2, 2, 0.5, 1, 3]).double()
     times = torch.logspace(-4, 2, 4000, dtype=torch.float64)
-    exposure = torch.stack([0 * times + 0.7, 0 * times + 1e3], 1)
-    distribution = family.distribution(0.3 + 0 * times[:, None], own, exposure)
+    distribution = family.distribution(0.3 + 0 * times[:, None], own, Observations.of(0 * times, entry=0.7, time=1e3))
     density = distribution.log_prob(torch.stack([1 + 0 * times, times], 1)).exp()
     below = integrate.cumulative_trapezoid(density, times, initial=0)
     np.testing.assert_allclose(below, 1 - (-distribution.cumulative(times)).exp(), atol=1e-5)

@@ -3,14 +3,15 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import by_ml, encode, new_subjects, posterior_of, quick
 from scipy import optimize
-from statsmodels.duration.survfunc import SurvfuncRight
 
 import jvtorch as jv
 from jvtorch.analysis.prediction.validation import _at_landmark
 from jvtorch.examples import CASES, cohort, design
 from jvtorch.inference.mode import find_modes
+from jvtorch.outcomes.observations import Observations
 from jvtorch.outcomes.survival.kaplan_meier import follow_up_ends, kaplan_meier
 
 MODEL, VALUES = CASES["delayed_entry"]
@@ -146,7 +147,7 @@ def test_events_may_be_a_condition_words_or_everyones():
     for event, column in codings.items():
         found = encode(MODEL.replace(outcome=f"Surv(entry, end * 1, {event}) ~ b0"), visits.assign(w=column))[1]
         assert found.outcome.equal(expected.outcome)
-        assert found.exposure.equal(expected.exposure)
+        assert all(map(torch.equal, found.observations, expected.observations, strict=True))
     assert encode(MODEL, visits.assign(w=True))[1].outcome.eq(1).all()
 
 
@@ -154,8 +155,10 @@ def test_kaplan_meier_equals_statsmodels_and_censoring_is_redrawn_faithfully():
     random = np.random.default_rng(0)
     entry, lives, ends = random.uniform(0, 1, 4000), random.exponential(2, 4000), random.uniform(1, 4, 4000)
     time, event = entry + np.minimum(lives, ends), (lives < ends).astype(float)
-    np.testing.assert_allclose(kaplan_meier(entry, time, event)[1][1:], SurvfuncRight(time, event, entry).surv_prob)
-    drawn = follow_up_ends(event, np.column_stack([entry, time]), random)[:, 1]
+    # By hand: three are at risk at 2, since one enters only then, and two at 3.
+    steps, survival = kaplan_meier(np.array([0, 0, 1, 2.0]), np.array([2, 2, 3, 4.0]), np.array([1, 0, 1, 0]))
+    np.testing.assert_allclose([*steps, *survival], [2, 3, 1, 2 / 3, 1 / 3])
+    drawn = follow_up_ends(Observations.of(event, 0, entry, time).arrays(), random)
     assert (drawn >= time).all()
     np.testing.assert_allclose(np.quantile(drawn - entry, [0.1, 0.5, 0.9]), [1.3, 2.5, 3.7], atol=0.08)
 
@@ -191,5 +194,5 @@ def test_a_skewed_marker_is_not_explained_by_events_before_anyone_entered(shared
     )
     blueprint, posterior, start = posterior_of(model, jv.read(shared / "data/paquid.csv"))
     for mode in find_modes(posterior, start):
-        values = blueprint.maps.report(blueprint.maps.constrain(mode.approximation.centre[None])[0])[0]
+        values = blueprint.joint.report(blueprint.joint.constrain(mode.approximation.centre[None])[0])[0]
         assert values[blueprint.names.index("baseline[shape1]")] > 10

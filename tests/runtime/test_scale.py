@@ -11,17 +11,18 @@ import pandas as pd
 import pytest
 import torch
 from benchmarks.common import paper_cohort, write_config
-from helpers import assert_matches, posterior_of, quick
+from helpers import assert_matches, encode, posterior_of, quick
 
 import jvtorch as jv
 from jvtorch.cli.main import main
 from jvtorch.data import ordering
 from jvtorch.density import posterior
 from jvtorch.examples import CASES, PAPER_MODEL, cohort
-from jvtorch.fitting.blueprint import Reduced
+from jvtorch.fitting.pilot import prepare
 from jvtorch.inference import mode, sampler
 from jvtorch.integrals import cohort_likelihood
-from jvtorch.integrals.chunks import map_integrands
+from jvtorch.integrals.checked import TOLERANCE
+from jvtorch.integrals.quadrature import stretched_rule
 from jvtorch.runtime import devices, replay
 from jvtorch.runtime.threads import in_threads
 
@@ -51,6 +52,41 @@ def test_two_processes_agree_with_one_and_resume_with_another_count(tmp_path, mo
     np.testing.assert_allclose(resumed[["mean", "sd"]], alone[["mean", "sd"]], rtol=1e-4, atol=1e-5)
     sampled = pd.read_csv(tmp_path / "two/summary.csv", index_col=0)
     assert ((sampled["mean"] - alone["mean"]).abs() < alone["sd"]).all()
+
+
+SHARDED = """
+import torch
+import jvtorch as jv
+from jvtorch.data.cohort import encode_cohort
+from jvtorch.density.posterior import Posterior
+from jvtorch.fitting.pilot import prepare
+from jvtorch.integrals import cohort_likelihood
+from jvtorch.integrals.shards import launched
+
+cohort_likelihood.BATCH_SUBJECTS["cpu"] = 20
+with launched() as leads:
+    for variance in ["1", "t"] * leads:
+        model = jv.examples.CASES["delayed_entry"].model.replace(variance=variance, effect_covariates="z + years")
+        visits = jv.examples.cohort("delayed_entry", 101)
+        visits["years"] = visits["years"].mask(visits["id"] % 5 == 0)
+        blueprint, integrator, start = prepare(*encode_cohort(model.specification, visits, None))
+        position, found = start + 0.1 * torch.arange(3 * len(start)).view(3, -1).sin(), []
+        for shared in (True, False):
+            target = Posterior(integrator, None, torch.device("cpu"), shared=shared)
+            parts = [target.value_and_gradient(position, batch) for batch in range(target.batches)]
+            exact = target.likelihood.exact(target.joint.constrain(position)[0])
+            found.append([*target.value_and_gradient(position), *map(sum, zip(*parts)), exact])
+            print(len(target.likelihood.chunks.subjects.visits))
+        torch.testing.assert_close(*found, rtol=1e-10, atol=1e-9)
+"""
+
+
+def test_the_sharded_density_and_its_minibatches_equal_the_single_one(tmp_path):
+    (script := tmp_path / "sharded.py").write_text(SHARDED)
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    done = subprocess.run([sys.executable, *launcher, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == ["51", "101"] * 2
 
 
 @pytest.fixture(scope="module")
@@ -106,10 +142,9 @@ def test_sorting_in_blocks_equals_one_sort(size, monkeypatch):
 
 def test_a_long_series_pads_few_others_after_a_fit():
     counts = np.r_[[3] * 700, 3000, [3] * 700]
-    blueprint, target, start = posterior_of(PAPER_MODEL.replace(variance="t"), paper_cohort(counts, 0))
-    reduced = Reduced(target.structure, target.likelihood.subjects, 0, 0.0)
-    population = blueprint.maps.constrain(start.expand(10, -1))[0]
-    padded = map_integrands(lambda _, each: torch.ones_like(each.subjects.series.mask).sum(0), reduced, population, 11)
+    blueprint, integrator, start = prepare(*encode(PAPER_MODEL.replace(variance="t"), paper_cohort(counts, 0)))
+    population, rule = blueprint.joint.constrain(start.expand(10, -1))[0], stretched_rule(11, 2, torch.float64)
+    padded = integrator._map(lambda _, each: torch.ones_like(each.subjects.series.mask).sum(0), population, rule)
     assert (padded >= counts).all()
     assert padded.sum() < 5 * counts.sum()
 
@@ -118,14 +153,14 @@ def test_the_sampled_quadrature_check_and_the_head_start_equal_the_whole(large, 
     monkeypatch.setitem(cohort_likelihood.BATCH_SUBJECTS, "cpu", 1000)
     outlier = large.assign(y=large["y"] + 300 * (large.index == 5 * 11_999))  # in the last minibatch
     _, target, start = posterior_of(PAPER_MODEL, outlier)
-    target.compile_from = 0
-    target.use_rung(0)
+    target.likelihood.compile_from = 0
+    target.likelihood.use_rung(0)
     found = mode.find_modes(target, start)[0].approximation
     assert found.whiten(mode.find_mode(target, start).approximation.centre[None]).norm() < 0.3
     position = found.colour(torch.randn(4, len(start), generator=torch.Generator().manual_seed(0), dtype=torch.float64))
-    sampled = target.exact_log_likelihood(position)
+    sampled = target.likelihood.exact(target.joint.constrain(position)[0])
     monkeypatch.setattr(cohort_likelihood, "GRID_FROM_BATCHES", np.inf)
-    assert (target.exact_log_likelihood(position) - sampled).std() < 0.01
+    assert (target.likelihood.exact(target.joint.constrain(position)[0]) - sampled).std() < 0.01
 
 
 @pytest.mark.parametrize("case", ["hrs_like", "ordinal"])
@@ -134,27 +169,25 @@ def test_float32_would_pass_the_quadrature_check_of_a_million_subjects(case):
     visits = jv.examples.hrs_like(size) if is_hrs else cohort(case, size)
     _, target, start = posterior_of(jv.examples.HRS_MODEL if is_hrs else CASES[case].model, visits)
     noise = torch.randn(10, len(start), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    population = target.structure.parametrisation.constrain(mode.find_mode(target, start).approximation.colour(noise))[
-        0
-    ]
+    population = target.joint.constrain(mode.find_mode(target, start).approximation.colour(noise))[0]
     values = []
     for double in (False, True):
-        target.likelihood.use(cohort_likelihood.Quadrature(double, 11, 11), 2, False)
-        values.append(target.log_likelihood(population))
+        target.likelihood.chunks.use(cohort_likelihood.Quadrature(double, 11, 11), 2, False)
+        values.append(target.likelihood(population))
     # The error grows with the subjects, and the posterior's width shrinks with their root.
-    assert (values[0] - values[1]).std() * (10**6 / size) ** 0.5 < posterior.TOLERANCE
+    assert (values[0] - values[1]).std() * (10**6 / size) ** 0.5 < TOLERANCE
 
 
 @pytest.mark.slow
 def test_the_compiled_kernel_keeps_its_precision_over_a_very_long_series():
     _, target, start = posterior_of(PAPER_MODEL.replace(variance="t"), paper_cohort(np.r_[[4] * 100, 20_000], 1))
-    target.compile_from = 0
-    target.use_rung(0)
+    target.likelihood.compile_from = 0
+    target.likelihood.use_rung(0)
     noise = torch.randn(10, len(start), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     position = mode.find_mode(target, start).approximation.colour(noise)
-    found = target.log_likelihood(target.structure.parametrisation.constrain(position)[0])
-    assert target.compiled
-    assert (found - target.exact_log_likelihood(position)).std() < 0.004
+    found = target.likelihood(target.joint.constrain(position)[0])
+    assert target.likelihood.compiled
+    assert (found - target.likelihood.exact(target.joint.constrain(position)[0])).std() < 0.004
 
 
 def test_no_tensor_waits_for_the_garbage_collector():
@@ -188,9 +221,10 @@ def test_a_graph_is_kept_only_if_it_reproduces_the_function(monkeypatch):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("case", CASES)
 def test_a_gpu_replays_the_cpus_density(case):
-    _, on_cpu, start = posterior_of(CASES[case].model, cohort(case, 200))
-    own = on_cpu.likelihood
-    on_gpu = posterior.Posterior(own.structure, on_cpu.prior, own.subjects, torch.device("cuda"))
+    blueprint, integrator, start = prepare(*encode(CASES[case].model, cohort(case, 200)))
+    on_cpu, on_gpu = (
+        posterior.Posterior(integrator, blueprint.prior(), torch.device(each)) for each in ("cpu", "cuda")
+    )
     for step in range(8):
         position = start + 0.1 * (step + torch.arange(4 * len(start))).view(4, -1).sin()
         found = [each.cpu() for each in on_gpu.value_and_gradient(position.cuda())]

@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import json
 import os
@@ -6,6 +7,8 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +17,9 @@ from helpers import MODEL, quick
 
 import jvtorch as jv
 from jvtorch.density.posterior import Posterior
+from jvtorch.fitting import run as fitting
 from jvtorch.storage import checkpoint, resuming
+from jvtorch.storage.schema import SCHEMA, Record
 
 FORMATS = Path(__file__).parents[1] / "formats"
 
@@ -59,10 +64,10 @@ def test_more_draws_extend_a_run_and_fewer_lose_nothing(small, path, hurried, mo
 
 def test_the_node_rule_and_compile_choice_are_resumed(small, path, hurried, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("jvtorch.density.posterior.TOLERANCE", 2e-4)
+        patch.setattr("jvtorch.integrals.checked.TOLERANCE", 2e-4)
         first = quick(MODEL, small, draws=8, checkpoint=path)
     second = quick(MODEL, small, draws=10, checkpoint=path, compile=True)
-    assert second.result.run.nodes == first.result.run.nodes > 11
+    assert second.result.run.rule.nodes == first.result.run.rule.nodes > 11
     assert not second.result.run.compiled
 
 
@@ -140,11 +145,35 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run(small, path, hurried,
     assert not list(path.parent.glob("*.partial"))
 
 
-def test_saving_is_by_the_clock(small, path, hurried, monkeypatch):
-    phases = []
-    monkeypatch.setattr(resuming.checkpoint, "write", lambda path, content: phases.append(content.state.warming_up))
-    quick(MODEL, small, checkpoint=path, checkpoint_every=0)
-    assert (phases.count(True), phases.count(False)) == (8, 14)
+@pytest.mark.parametrize(("every", "expected"), [(0, [0, *range(1, 21), 20]), (6.5, [0, 7, 14, 20]), (60, [0, 20])])
+def test_saving_is_by_the_clock(every, expected, small, path, hurried, monkeypatch):
+    """Each of the run's 20 steps takes a second."""
+    clock, saved, run = SimpleNamespace(now=0), [], fitting.run_sampler
+
+    def slow_steps(*arguments):
+        for _ in run(*arguments):
+            clock.now += 1
+            yield
+
+    monkeypatch.setattr(fitting, "run_sampler", slow_steps)
+    monkeypatch.setattr(resuming, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(resuming.checkpoint, "write", lambda path, content: saved.append(clock.now))
+    quick(MODEL, small, checkpoint=path, checkpoint_every=every)
+    assert saved == expected
+
+
+def test_the_schema_lists_every_field_that_is_not_rebuilt():
+    rebuilt = {"design": {"terms"}, "outcome": {"predictor"}, "parameters": {"distribution"}}
+    for name, record in SCHEMA.items():
+        fields = getattr(record.kind, "_fields", None) or [each.name for each in dataclasses.fields(record.kind)]
+        assert set(fields) == set(record.attributes.values()) | rebuilt.get(name, set()), name
+
+
+def test_a_renamed_attribute_leaves_the_file_as_it_is(paper_fit, path, monkeypatch):
+    paper_fit.save(path)
+    renamed = NamedTuple("Renamed", [("in_float64", bool), ("points", int), ("fineness", int)])  # noqa: UP014
+    monkeypatch.setitem(SCHEMA, "quadrature", Record(renamed, "double=in_float64 nodes=points fineness"))
+    assert jv.load(path).result.run.rule.points == paper_fit.result.run.rule.nodes
 
 
 def test_damage_is_reported(paper_fit, paper, path):

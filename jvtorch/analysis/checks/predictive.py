@@ -1,15 +1,13 @@
 """Predictive checks: the paper's, which reuse each subject's fitted effects, and sharper ones on new subjects."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.analysis.checks.outcome import OutcomeChecks
 from jvtorch.analysis.checks.table import PILES, TAILS, Rows, check_table
 from jvtorch.analysis.least_squares import SubjectRegression
 from jvtorch.analysis.occasions import NO_ORDER, Occasions, stand_in
@@ -18,12 +16,10 @@ from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.pilot import prepare
 from jvtorch.fitting.result import Result
-from jvtorch.integrals.chunks import EFFECT_NODES, PLACEMENT_STEPS, enough, map_integrands
-from jvtorch.integrals.draws import draw_deviations
-from jvtorch.integrals.integrand import Integrand
-from jvtorch.integrals.quadrature import Rule, stretched_rule
-from jvtorch.joint.parametrisation import Population
-from jvtorch.parameters.algebra import dot
+from jvtorch.integrals.base import enough
+from jvtorch.outcomes.checks import Check, Fitted
+from jvtorch.outcomes.parameters import OutcomeParameters
+from jvtorch.parameters.blocks import Population
 from jvtorch.values.disclosure import round_quantiles
 
 REPLICATES, USUAL_VISITS = 200, 10  # a longer series counts as several subjects
@@ -41,6 +37,7 @@ class Checks:
     summary: pd.DataFrame
     subjects: pd.DataFrame | None
     marker: pd.DataFrame
+    of_outcome: list[Check] = field(default_factory=list)  # what those rows of `summary` are about
 
 
 def posterior_checks(result: Result, cohort: Cohort, seed: int) -> Checks:
@@ -48,26 +45,30 @@ def posterior_checks(result: Result, cohort: Cohort, seed: int) -> Checks:
     blueprint, population = result.blueprint, result.population(_replicates(cohort))
     p_values, pairs = torch.zeros_like(cohort.outcome), []
     with seeded(seed) as random:
-        simulator = Simulator(blueprint.without_outcome(), cohort, random)
-        statistics = _Statistics(blueprint, cohort, blueprint.maps.user_mean(population).mean(0))
+        simulator = Simulator(blueprint.with_outcome(OutcomeParameters()), cohort, random)
+        statistics = _Statistics(blueprint, cohort, blueprint.joint.marker.mean(population.mean).mean(0))
         overlay, observed = _Overlay(blueprint, cohort), statistics.shape(cohort.marker)
-        outcomes = OutcomeChecks(blueprint, cohort, random) if blueprint.encoding.outcome else None
+        outcomes = _OutcomeChecks(blueprint, cohort, random)
         # Under a survival outcome, who has which visits depends on the effects, so new subjects would not compare.
-        keeps_effects = blueprint.encoding.model.kind == "survival"
+        keeps_effects = blueprint.encoding.model.has_follow_up
         for draw, effects, tails in _fitted_effects(result, cohort, population, random):
             p_values += tails / len(population.mean)
             marker = overlay.add(simulator.draw(draw, effects if keeps_effects else None)[0].marker)
-            own, replicated = outcomes.compare(draw, effects) if outcomes else ({}, {})
+            found = outcomes.compare(draw, effects)
+            own, replicated = ({check.name: value for check, value in each.items()} for each in found)
             pairs.append((observed | own, statistics.shape(marker) | replicated))
     p_values[cohort.counts == 0] = torch.nan
     subjects = pd.DataFrame({"visits": cohort.counts.numpy(), "p_value": p_values.numpy()}, cohort.ids)
-    return Checks(check_table(pairs, statistics.notes, len(cohort.marker)), subjects, overlay.table())
+    return Checks(check_table(pairs, statistics.notes, len(cohort.marker)), subjects, overlay.table(), list(found[0]))
 
 
 def prior_checks(encoding: Encoding, cohort: Cohort, seed: int) -> Checks:
     """The data beside cohorts drawn from the prior."""
     blueprint = prepare(encoding, cohort)[0]
-    statistics, overlay = _Statistics(blueprint, cohort, blueprint.maps.mean_origin), _Overlay(blueprint, cohort)
+    statistics, overlay = (
+        _Statistics(blueprint, cohort, blueprint.joint.marker.mean.origin),
+        _Overlay(blueprint, cohort),
+    )
     count = _replicates(cohort)
     name = "share with the event" if len(blueprint.encoding.outcome_levels) == 2 else "mean outcome"
 
@@ -78,7 +79,7 @@ def prior_checks(encoding: Encoding, cohort: Cohort, seed: int) -> Checks:
     with seeded(seed) as random:
         simulator, population = (
             Simulator(blueprint, cohort, random, exact=False),
-            blueprint.draw_prior(count, random),
+            blueprint.prior().draw(count, random),
         )
         for index in range(count):
             data, _ = simulator.draw(population.select(slice(index, index + 1)))
@@ -173,7 +174,7 @@ class _Overlay:
 
     def __init__(self, blueprint: Blueprint, cohort: Cohort) -> None:
         self.step, self.origin, self.name = (
-            blueprint.rounding,
+            blueprint.floor.rounding,
             cohort.marker.median(),
             blueprint.encoding.marker.names[0],
         )
@@ -213,33 +214,35 @@ def _fitted_effects(
     result: Result, cohort: Cohort, population: Population, random: np.random.Generator
 ) -> Iterator[tuple[Population, Tensor, Tensor]]:
     """Each draw, with one draw of every subject's (b, u) and the chi-square p-values (subjects,) there."""
-    reduced, maps = result.reduce(cohort), result.blueprint.maps
-    nodes, dtype = max(EFFECT_NODES, result.run.nodes), result.run.dtype
+    integrator = result.integrator(cohort)
     for start in range(0, len(population.mean), DRAWS_TOGETHER):
         draws = population.select(slice(start, start + DRAWS_TOGETHER))
-        rule = stretched_rule(nodes, PLACEMENT_STEPS, dtype, torch.from_numpy(random.random(len(draws.mean)) - 0.5))
-        draw = partial(_draw_with_tails, rule, int(random.integers(2**62)))
-        drawn = torch.from_numpy(map_integrands(draw, reduced, draws, nodes, dtype=dtype)).transpose(0, 1)
-        deviations, tails = drawn[..., :-1], drawn[..., -1]
-        for index, centre in enumerate(maps.user_centre(draws)):
-            effects = centre + deviations[index].double() @ maps.effect_basis.T
-            yield draws.select(slice(index, index + 1)), effects, tails[index]
+        for index, (effects, tails) in enumerate(zip(*integrator.draw_effects(draws, random), strict=True)):
+            yield draws.select(slice(index, index + 1)), effects, tails
 
 
-def _draw_with_tails(rule: Rule, seed: int, chunk: slice, integrand: Integrand) -> Tensor:
-    """The deviations of (b, u), then the p-value: (subjects, draws, q + 2)."""
-    own_seed = np.random.SeedSequence([seed, chunk.start]).generate_state(1)[0]
-    deviations = draw_deviations(integrand, rule, 1, torch.Generator().manual_seed(int(own_seed)), shared=False)[:, 0]
-    return torch.cat([deviations, _chi_square_tail(integrand, deviations)[..., None]], 2).transpose(0, 1)
+class _OutcomeChecks:
+    """Replicates the known outcomes, given each subject's fitted effects. Use it inside `seeded`."""
 
+    def __init__(self, blueprint: Blueprint, cohort: Cohort, random: np.random.Generator) -> None:
+        self.joint, self.levels, self.random = blueprint.joint, blueprint.encoding.outcome_levels, random
+        self.known = cohort.observations.known
+        self.covariates = self.joint.outcome.standardise(cohort.covariates[self.known])
+        self.traits, self.observed = blueprint.traits(cohort).select(self.known), cohort.observations.select(self.known)
 
-def _chi_square_tail(integrand: Integrand, deviations: Tensor) -> Tensor:
-    """P(a replicate's discrepancy exceeds the data's) at effects (draws, subjects, q + 1)."""
-    own = deviations.permute(2, 0, 1)[:, :, None]
-    *coefficients, log_variance = own if integrand.shift is None else own - integrand.shift
-    misfits = [
-        residual - dot(row.unbind(), coefficients)
-        for residual, row in zip(integrand.residual, integrand.marker.random, strict=True)
-    ]
-    discrepancy = (integrand.squares + dot(misfits, misfits)) * (-integrand.mu - log_variance).exp()
-    return torch.special.gammaincc(integrand.subjects.visits.clamp(min=1) / 2, discrepancy[:, 0] / 2)
+    def compare(self, population: Population, effects: Tensor) -> list[dict[Check, float]]:
+        """The statistics of the data and of one replicate, for a batch of one and (b, u) as (subjects, q + 1)."""
+        outcome, family, seen = self.joint.outcome, self.joint.outcome.family, self.observed.arrays()
+        if outcome.predictor is None:
+            return [{}, {}]
+        design = outcome.predictor.design(
+            self.joint.latents(population, effects[self.known], self.traits), self.covariates
+        )
+        linear, planned = design @ outcome.coefficients(population)[0].T, family.replicable(self.observed, self.random)
+        distribution = family.distribution(linear, outcome.own(population)[0][0], planned)
+        replicate = family.with_value(planned, distribution.sample())
+        fitted = Fitted(
+            seen, self.levels, outcome.predictor.names, design.numpy(), linear.numpy(), distribution, self.random
+        )
+        with np.errstate(all="ignore"):
+            return list(map(family.statistics(fitted), (seen, replicate.arrays())))

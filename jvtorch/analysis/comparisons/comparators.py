@@ -14,9 +14,8 @@ from jvtorch.errors import DataWarning, InputError
 from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.pilot import MarkerMode, fit_marker, scale_outcome
 from jvtorch.fitting.wald import NORMAL_QUANTILE
-from jvtorch.integrals.chunks import map_effects
-from jvtorch.joint.parametrisation import Population
 from jvtorch.outcomes.regressions import regress
+from jvtorch.parameters.blocks import Population
 
 COLUMNS = ["estimate", "se", "2.5%", "97.5%", "subjects"]
 PER_SD = ", per SD"
@@ -28,16 +27,17 @@ def two_stage(encoding: Encoding, cohort: Cohort, knots: dict[str, list[float]] 
     if encoding.covariates is None:
         raise InputError("A two-stage fit needs a model with an outcome.")
     mode = fit_marker(encoding, cohort, MODE_SUBJECTS)
-    blueprint = scale_outcome(mode, cohort, knots)
+    blueprint = mode.blueprint.with_outcome(scale_outcome(mode, cohort, knots))
     regression = SubjectRegression(blueprint, cohort)
-    names = blueprint.outcome_terms()[1]
+    assert blueprint.joint.outcome.predictor is not None
+    names = list(blueprint.joint.outcome.predictor.names)
     designs = {
         "least squares": _least_squares_design(blueprint, cohort, mode, regression),
         "empirical Bayes": _empirical_bayes_design(blueprint, cohort, mode),
     }
     fits = {method: _second_stage(blueprint, cohort, design, names) for method, design in designs.items()}
 
-    is_observed = ~blueprint.maps.outcome_is_latent[: len(names)].bool()
+    is_observed = ~blueprint.joint.outcome.is_latent[: len(names)].bool()
     adjusters = designs["empirical Bayes"][:, is_observed]
     observed = [name for name, keep in zip(names, is_observed, strict=True) if keep]
     mean, measures = _summary_measures(cohort, regression, encoding.time)
@@ -64,30 +64,31 @@ def _least_squares_design(
     blueprint: Blueprint, cohort: Cohort, mode: MarkerMode, regression: SubjectRegression
 ) -> Tensor:
     """The design at each subject's own regression; NaN for a subject with too few visits to have one."""
-    maps, predictor = blueprint.maps, blueprint.outcome_terms()[0]
+    joint, predictor = blueprint.joint, blueprint.joint.outcome.predictor
     assert predictor is not None
-    mean = maps.user_mean(mode.population)[0]
+    mean = joint.marker.mean(mode.population.mean)[0]
     deviations, residuals = regression.solve(cohort.marker - cohort.fixed @ mean)
-    squares = regression.total(residuals.square()).maximum(mode.reduced.subjects.floor * maps.log_variance_origin.exp())
-    covariates = blueprint.standard_covariates(cohort.covariates)
-    effects = torch.column_stack([maps.twins @ mean + deviations, (squares / regression.freedom).log()])
-    design = predictor.design(maps.latents(mode.population, effects, mode.reduced.subjects.traits), covariates)
+    squares = regression.total(residuals.square()).maximum(mode.integrator.subjects.floor * joint.marker.unit**2)
+    covariates = blueprint.joint.outcome.standardise(cohort.covariates)
+    effects = torch.column_stack([joint.twins @ mean + deviations, (squares / regression.freedom).log()])
+    design = predictor.design(joint.latents(mode.population, effects, mode.integrator.subjects.traits), covariates)
     return design.where(
-        ((regression.freedom >= maps.random_variance) & (regression.rank == deviations.shape[1]))[:, None], torch.nan
+        ((regression.freedom >= joint.layout.random_variance) & (regression.rank == deviations.shape[1]))[:, None],
+        torch.nan,
     )
 
 
 def _empirical_bayes_design(blueprint: Blueprint, cohort: Cohort, mode: MarkerMode) -> Tensor:
     """The design's expectation given each subject's marker, at the marker model's mode."""
-    predictor, covariates = blueprint.outcome_terms()[0], blueprint.standard_covariates(cohort.covariates)
+    predictor, covariates = blueprint.joint.outcome.predictor, blueprint.joint.outcome.standardise(cohort.covariates)
     assert predictor is not None
     population = Population(*(field.expand(4, *field.shape[1:]) for field in mode.population))
 
     def expectation(chunk: slice, effects: Tensor) -> Tensor:
-        latents = blueprint.maps.latents(population, effects, mode.reduced.subjects.traits.select(chunk))
+        latents = blueprint.joint.latents(population, effects, mode.integrator.subjects.traits.select(chunk))
         return predictor.design(latents, covariates[chunk]).mean((0, 1))
 
-    return torch.from_numpy(map_effects(expectation, mode.reduced, population, 64, with_outcome=False))
+    return torch.from_numpy(mode.integrator.map_effects(expectation, population, 64, with_outcome=False))
 
 
 def _summary_measures(
@@ -123,7 +124,7 @@ def _average_real_variability(cohort: Cohort, occasions: Occasions) -> Tensor:
 
 def _second_stage(blueprint: Blueprint, cohort: Cohort, design: Tensor, columns: list[str]) -> tuple[pd.DataFrame, str]:
     """A method's rows, and why any of them is missing."""
-    family, used = blueprint.maps.family, design.isfinite().all(1) & cohort.outcome.isfinite()
+    family, used = blueprint.joint.outcome.family, design.isfinite().all(1) & cohort.outcome.isfinite()
     kept = [index for index, name in enumerate(columns) if name != "Intercept" or not family.hides_intercept]
     classes = [f"[{level}]" for level in blueprint.encoding.outcome_levels[1:]] if family.predictors > 1 else [""]
     names = [
@@ -131,8 +132,7 @@ def _second_stage(blueprint: Blueprint, cohort: Cohort, design: Tensor, columns:
         for level in classes
         for name in map(columns.__getitem__, kept)
     ]
-    data = (each[used].numpy() for each in (design[:, kept], cohort.outcome, cohort.exposure))
-    estimate, se, problem = regress(blueprint.encoding.model.family, *data)
+    estimate, se, problem = regress(family, design[used][:, kept].numpy(), cohort.observations.select(used))
     if used.any() and family.predictors > 1 and len(cohort.outcome[used].unique()) <= family.predictors:
         problem = "a class of the outcome has no subject with enough visits. Merge it with another"
     if estimate.size != len(names):

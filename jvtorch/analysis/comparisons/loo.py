@@ -1,7 +1,7 @@
 """Leave-one-subject-out comparison, by Pareto-smoothed importance sampling."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -13,10 +13,9 @@ from jvtorch.data.ordering import sort_rows
 from jvtorch.errors import ConvergenceWarning, InputError
 from jvtorch.fitting.result import Result
 from jvtorch.inference.diagnostics import MAX_PARETO_K, smooth_weights
-from jvtorch.integrals.chunks import PLACEMENT_STEPS, enough, map_integrands
-from jvtorch.integrals.integrand import Integrand
-from jvtorch.integrals.quadrature import Rule, stretched_rule
-from jvtorch.joint.parametrisation import Population
+from jvtorch.integrals.base import enough
+from jvtorch.outcomes.base import Family
+from jvtorch.parameters.blocks import Population
 
 # One subject matters less in a larger cohort, so its weights are flatter and fewer draws serve.
 LEAST_DRAWS, MOST_DRAWS, DRAWS_TIMES_SUBJECTS = 400, 2000, 500_000
@@ -27,7 +26,7 @@ def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
     """Each subject's expected log predictive density with its own effects integrated out, and its k-hat."""
     size = len(cohort.counts)
     population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, enough(LEAST_DRAWS, size), MOST_DRAWS)))
-    table = _by_subject(_terms, result, cohort, population)
+    table = result.integrator(cohort).map_likelihoods(_terms, population)
     table[cohort.outcome.isnan().numpy(), 1] = np.nan
     frame = pd.DataFrame(table, cohort.ids, ["elpd", "elpd_outcome", "p_loo", "pareto_k"])
     if high := int((frame["pareto_k"] > MAX_PARETO_K).sum()):
@@ -38,35 +37,16 @@ def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
 
 def subject_log_likelihood(result: Result, cohort: Cohort, population: Population) -> np.ndarray:
     """Of each subject's marker and outcome, with its own effects integrated out, (subjects, draws)."""
-
-    def joint(integrand: Integrand, rule: Rule) -> Tensor:
-        return (integrand.integrate(*rule.place(integrand)) - integrand.log_selection(rule.place)).T.double()
-
-    return _by_subject(joint, result, cohort, population)
+    return result.integrator(cohort).map_likelihoods(lambda joint, marker: joint, population)
 
 
-def _by_subject(
-    function: Callable[[Integrand, Rule], Tensor], result: Result, cohort: Cohort, population: Population
-) -> np.ndarray:
-    nodes, dtype = result.run.nodes, result.run.dtype
-    rule = stretched_rule(nodes, PLACEMENT_STEPS, dtype)
-    return map_integrands(lambda _, each: function(each, rule), result.reduce(cohort), population, nodes, dtype=dtype)
-
-
-def _terms(integrand: Integrand, rule: Rule) -> Tensor:
+def _terms(joint: Tensor, marker: Tensor) -> Tensor:
     """The columns of `pointwise_loo`, (subjects, 4)."""
-    deviation, log_weights = rule.place(integrand)
-    selection = integrand.log_selection(rule.place)
-    joint = (integrand.integrate(deviation, log_weights) - selection).T
-    if integrand.form.truncated:
-        marker = integrand.at_entry(with_marker=True).integrate(deviation, log_weights) - selection
-    else:
-        marker = (integrand.log_marker(integrand.node(deviation)) + log_weights).logsumexp(1) + integrand.log_constant()
     smoothed, pareto_k = (-joint).log_softmax(1), torch.full_like(joint[:, 0], torch.nan)
     if (uneven := joint.amax(1) - joint.amin(1) > EVEN_WEIGHTS).any():
         smoothed[uneven], pareto_k[uneven] = map(torch.tensor, smooth_weights(-joint[uneven].numpy()))
     elpd, in_sample = (joint + smoothed).logsumexp(1), joint.logsumexp(1) - np.log(joint.shape[1])
-    return torch.column_stack([elpd, elpd - (marker.T + smoothed).logsumexp(1), in_sample - elpd, pareto_k])
+    return torch.column_stack([elpd, elpd - (marker + smoothed).logsumexp(1), in_sample - elpd, pareto_k])
 
 
 def _total(values: pd.Series) -> tuple[float, float]:
@@ -86,8 +66,8 @@ def summarise_loo(pointwise: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame([row | {"p_loo": pointwise["p_loo"].sum(), "high_pareto_k": high}], ["loo"])
 
 
-def require_same_data(cohorts: Mapping[str, Cohort], kinds: Mapping[str, str]) -> None:
-    """Densities compare only if they are of the same numbers. `kinds` has each fit's `Family.kind`."""
+def require_same_data(cohorts: Mapping[str, Cohort], families: Mapping[str, Family]) -> None:
+    """Densities compare only if they are of the same numbers."""
     (first_name, first), *others = cohorts.items()
 
     def marker(cohort: Cohort) -> np.ndarray:
@@ -95,7 +75,7 @@ def require_same_data(cohorts: Mapping[str, Cohort], kinds: Mapping[str, str]) -
 
     def measure(name: str) -> object:
         """Classes and counts have probabilities, but numbers and times have densities."""
-        return cohorts[name].exposure.nan_to_num(-1).tolist() if kinds[name] == "survival" else kinds[name] == "number"
+        return families[name].is_continuous, [each.nan_to_num(-1).tolist() for each in cohorts[name].observations[2:]]
 
     for name, other in others:
         same = {

@@ -13,8 +13,9 @@ from jvtorch.analysis.comparisons.comparators import methods_table, wald_table
 from jvtorch.analysis.occasions import Occasions
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.errors import InputError, require_known
+from jvtorch.fitting.blueprint import WorkingVisits
 from jvtorch.fitting.covariance_design import MAX_GRID
-from jvtorch.fitting.pilot import draft_blueprint
+from jvtorch.fitting.pilot import marker_parameters
 
 WORKING = ("independence", "exchangeable", "ar1", "unstructured")
 UNSETTLED = "the iterations did not settle. Choose a simpler working correlation"
@@ -24,10 +25,8 @@ def population_mean(encoding: Encoding, cohort: Cohort, working: Sequence[str]) 
     """See `JointModel.population_mean`."""
     working = [working] if isinstance(working, str) else working
     require_known("working correlation", working, WORKING)
-    maps, order = draft_blueprint(encoding, cohort).maps, cohort.tables.time_order(encoding.time)
-    unit = float((maps.log_variance_origin / 2).exp())
-    design = (cohort.fixed @ maps.mean_basis).numpy()[order] / unit
-    marker = (cohort.marker - cohort.fixed @ maps.mean_origin).numpy()[order] / unit
+    joint, order = marker_parameters(encoding, cohort, cohort.marker), cohort.tables.time_order(encoding.time)
+    _, design, marker = (each.numpy()[order] for each in WorkingVisits.of(joint, cohort))
     structures = (cov_struct.Independence, cov_struct.Exchangeable, cov_struct.Autoregressive, cov_struct.Unstructured)
     fits = {"least squares": OLS(marker, design).fit()}
     for name, structure in zip(WORKING, structures, strict=True):
@@ -37,9 +36,9 @@ def population_mean(encoding: Encoding, cohort: Cohort, working: Sequence[str]) 
                 correlation = structure(grid=True) if name == "ar1" else structure()
                 waves = _waves(encoding, cohort, name)[order] if name in WORKING[2:] else None
                 fits[f"GEE, {name}"] = GEE(marker, design, cohort.tables.owner, waves, cov_struct=correlation).fit()
-    basis, names, tables = maps.mean_basis.numpy(), [f"mean[{name}]" for name in encoding.fixed.names], {}
+    basis, names, tables = joint.marker.mean.basis.numpy(), [f"mean[{name}]" for name in encoding.fixed.names], {}
     for method, found in fits.items():
-        estimate = maps.mean_origin.numpy() + basis @ found.params
+        estimate = joint.marker.mean.origin.numpy() + basis @ found.params
         se = np.sqrt(np.diag(basis @ found.cov_params() @ basis.T))
         settled = getattr(found, "converged", True) and np.isfinite(se).all()
         known, subjects = 1 if settled else np.nan, int((cohort.counts > 0).sum())

@@ -18,13 +18,14 @@ from jvtorch.data.reading import read_cohort
 from jvtorch.errors import ConvergenceWarning, InputError
 from jvtorch.fitting.keeper import Keeper
 from jvtorch.fitting.options import Options
-from jvtorch.fitting.pilot import fit_marker, infer_rounding
+from jvtorch.fitting.pilot import fit_marker
 from jvtorch.fitting.run import fit_cohort
 from jvtorch.formulas.design import spline_argument
 from jvtorch.formulas.latent import is_latent_factor, knot_setting
 from jvtorch.formulas.specification import Specification
 from jvtorch.formulas.syntax import parse_equation
 from jvtorch.formulas.terms import Factor
+from jvtorch.markers.reduction import infer_rounding
 from jvtorch.outcomes.expressions import evaluate
 
 SEARCHED = (-1.0, 3.0)

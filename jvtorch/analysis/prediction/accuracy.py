@@ -9,6 +9,9 @@ from scipy.special import logit
 
 from jvtorch.errors import InputError, require_known
 from jvtorch.fitting.wald import NORMAL_QUANTILE
+from jvtorch.outcomes.binary import Binary
+from jvtorch.outcomes.gaussian import GaussianOutcome
+from jvtorch.outcomes.observations import Observations
 from jvtorch.outcomes.regressions import regress
 from jvtorch.values.columns import label
 
@@ -84,11 +87,13 @@ def _of_numbers(pairs: Pairs) -> dict[str, tuple[float, float]]:
 
 def _calibration(pairs: Pairs) -> dict[str, tuple[float, float]]:
     outcome, predicted, weight = (each[pairs.weight > 0] for each in pairs[:3])
-    family, linear = ("binary", logit(predicted.clip(1e-12, 1 - 1e-12))) if pairs.is_risk else ("gaussian", predicted)
+    family, linear = (
+        (Binary(), logit(predicted.clip(1e-12, 1 - 1e-12))) if pairs.is_risk else (GaussianOutcome(), predicted)
+    )
     design = np.column_stack([np.ones_like(linear), linear])
     robust = None if pairs.is_risk and (weight == 1).all() else weight
-    intercept = regress(family, design[:, :1], outcome, design[:, 1:], robust)
-    slope = regress(family, design, outcome, design[:, :0], robust)
+    intercept = regress(family, design[:, :1], Observations.of(outcome, linear), robust)
+    slope = regress(family, design, Observations.of(outcome), robust)
     return {
         "calibration intercept": (intercept[0][0, 0], intercept[1][0, 0]),
         "calibration slope": (slope[0][1, 0], slope[1][1, 0]),

@@ -19,7 +19,6 @@ from jvtorch.data.tables import Tables, tidy_tables, visit_columns
 from jvtorch.errors import InputError, require_known
 from jvtorch.fitting.result import Result
 from jvtorch.formulas.terms import PICK, source_column
-from jvtorch.outcomes.survival.family import Survival
 from jvtorch.values import columns
 
 HISTORY_ROWS = 500_000  # visits copied at once, since each landmark has its own history
@@ -49,10 +48,10 @@ def predict(
     for name in set(tables.date_columns) ^ set(result.data.date_columns):
         if any(table[name].notna().any() for table in (tables.visits, tables.subjects) if name in table):
             raise InputError(f"Column {name!r} holds dates in the fitted data or in these, but not in both.")
-    if isinstance(family := result.blueprint.maps.family, Survival):
+    if encoding.model.has_follow_up:
         if times is not None and horizon is None and not (isinstance(times, str) and times == "visits"):
             return _survival_curves(result, encoding, visits, subjects, tables, times)
-        horizon = require_horizon(family.horizon if horizon is None else horizon)
+        horizon = require_horizon(result.blueprint.joint.outcome.family.default_horizon if horizon is None else horizon)
     elif horizon is not None:
         raise InputError("`horizon` is for a survival outcome.")
     if times is None:
@@ -60,9 +59,9 @@ def predict(
             raise InputError("This model has no outcome to predict. Give `times` to forecast the marker.")
         if horizon is None:
             cohort = encoding.cohort(tables)
-            return risks(result, cohort, result.reduce(cohort))
+            return risks(result, cohort, result.integrator(cohort))
         cohort, since = _survivors(encoding, tables)
-        return risks(result, cohort, result.reduce(cohort), since[:, None] + [0, horizon])
+        return risks(result, cohort, result.integrator(cohort), since[:, None] + [0, horizon])
     if not (encoding.time if horizon is None else encoding.model.time):
         raise InputError("Predicting at given times needs the model's `time` column.")
     return _at_times(result, encoding, visits, subjects, tables, times, horizon)
@@ -71,7 +70,7 @@ def predict(
 def _survivors(encoding: Encoding, tables: Tables) -> tuple[Cohort, np.ndarray]:
     """The cohort as it stood at the time that each subject is known to have reached: its entry, or its last visit."""
     assert encoding.outcome is not None
-    reached = np.nan_to_num(encoding.outcome.exposure(tables.subjects)[:, 0])
+    reached = np.nan_to_num(encoding.outcome.observations(tables.subjects).entry.numpy())
     if time := encoding.model.time:
         np.fmax.at(reached, tables.owner, tables.visits[time].to_numpy())
         # A later row without a marker may hold a covariate. A visit without a time is taken as past.
@@ -91,7 +90,7 @@ def _survival_curves(
     model, (cohort, since) = encoding.model, _survivors(encoding, tables)
     owner, when, _ = _landmarks(tables, encoding, times, model.time or "time")
     window = np.column_stack([since[owner], when])
-    table = risks(result, cohort, result.reduce(cohort), window, owner)
+    table = risks(result, cohort, result.integrator(cohort), window, owner)
     table.index = pd.MultiIndex.from_arrays([table.index, when], names=[model.subject, model.time or "time"])
     if not model.time:
         return table
@@ -127,18 +126,18 @@ def _at_times(
     parts = []
     for chosen in _groups(history.counts[owner]):
         cohort = encoding.cohort(history.up_to(owner[chosen], when[chosen], per_subject))
-        reduced = result.reduce(cohort)
+        integrator = result.integrator(cohort)
         part = pd.DataFrame({"visits": cohort.counts.numpy()})
         if encoding.covariates is not None and with_risks:
             window = None
             if horizon is not None:
-                window = np.fmax(cohort.exposure[:, 0].numpy(), when[chosen]).clip(0)[:, None] + [0, horizon]
-            part = risks(result, cohort, reduced, window).reset_index(drop=True)
+                window = np.fmax(cohort.observations.entry.numpy(), when[chosen]).clip(0)[:, None] + [0, horizon]
+            part = risks(result, cohort, integrator, window).reset_index(drop=True)
         if can_forecast:
             rows = per_subject.iloc[owner[chosen]].assign(
                 **{name: column.array[chosen] for name, column in future.items()}
             )
-            part[["marker", "marker_lower", "marker_upper"]] = forecast(result, cohort, reduced, rows[needed])
+            part[["marker", "marker_lower", "marker_upper"]] = forecast(result, cohort, integrator, rows[needed])
         parts.append(part)
     shown = pd.to_datetime(when, unit="D").round("s") if time in tables.date_columns else when
     return pd.concat(parts).set_axis(

@@ -32,7 +32,7 @@ def held_out_risks(
     fold = np.empty(len(outcome), int)
     fold[np.lexsort([random.random(len(outcome)), outcome])] = np.arange(len(outcome)) % folds
     known, window, frame = cohort, None, pd.DataFrame({"outcome": outcome}, cohort.ids)
-    if encoding.model.kind == "survival":
+    if encoding.model.has_follow_up:
         known, window, frame = _at_landmark(encoding, cohort, landmark, horizon)
     elif landmark is not None or horizon is not None:
         raise InputError("`landmark` and `horizon` are for a survival outcome.")
@@ -54,7 +54,7 @@ def held_out_risks(
                 f"Fold {index} has not converged: {'; '.join(result.problems)}.", ConvergenceWarning, stacklevel=4
             )
         held_out = known.select(fold == index)
-        table = risks(result, held_out, result.reduce(held_out), None if window is None else window[fold == index])
+        table = risks(result, held_out, result.integrator(held_out), None if window is None else window[fold == index])
         parts.append(table.filter(regex=r"^(risk|expected|risk\[.*\])$"))
     frame.insert(0, "fold", fold)
     return frame.join(pd.concat(parts)).dropna()
@@ -67,7 +67,7 @@ def _at_landmark(
 
     Subjects censored within their window get no weight, and the rest the inverse of their chance of not being so.
     """
-    (entry, time), event, tables = cohort.exposure.T.numpy(), cohort.outcome.numpy(), cohort.tables
+    (event, _, entry, time), tables = cohort.observations.arrays(), cohort.tables
     duration, name = np.where(np.isfinite(event), time - entry, np.nan), encoding.model.time
     since_entry = tables.visits[name].to_numpy() - entry[tables.owner] if name else np.zeros(len(tables.owner))
     if landmark is None:
@@ -94,5 +94,7 @@ def _followed_to(encoding: Encoding, cohort: Cohort, limit: np.ndarray) -> Cohor
     """The cohort, had each subject's visits and follow-up stopped at its `limit` (subjects,)."""
     if time := encoding.model.time:
         cohort = encoding.cohort(cohort.tables.known_at(time, limit))
-    (entry, end), stop = cohort.exposure.T, torch.from_numpy(limit)
-    return replace(cohort, outcome=cohort.outcome * (end <= stop), exposure=torch.stack([entry, end.minimum(stop)], 1))
+    seen, stop = cohort.observations, torch.from_numpy(limit)
+    return replace(
+        cohort, observations=seen._replace(value=seen.value * (seen.time <= stop), time=seen.time.minimum(stop))
+    )

@@ -14,11 +14,11 @@ from jvtorch.density.pyro_models import outcome_distribution, sample_effects, sa
 from jvtorch.errors import InputError
 from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.options import require_count
-from jvtorch.integrals.structure import Structure
-from jvtorch.joint.parametrisation import Population
 from jvtorch.markers.reduction import length_blocks
 from jvtorch.markers.series import pad
-from jvtorch.outcomes.survival.kaplan_meier import follow_up_ends
+from jvtorch.outcomes.observations import Observations
+from jvtorch.parameters.blocks import Population
+from jvtorch.runtime.tensors import map_tensors
 
 ENTRY_ATTEMPTS = {True: 3000, False: 20}  # by whether a draw must be exact
 
@@ -41,49 +41,49 @@ class Simulator:
     """
 
     def __init__(self, blueprint: Blueprint, cohort: Cohort, random: np.random.Generator, exact: bool = True) -> None:
-        self.maps, self.exact, self.known = blueprint.maps, exact, cohort.outcome.isfinite()
-        self.structure = Structure(blueprint.maps, None, blueprint.outcome_terms()[0])
-        if self.structure.predictor and self.maps.family.kind == "survival":
-            exposure = cohort.exposure.clone()
-            ends = follow_up_ends(cohort.outcome[self.known].numpy(), exposure[self.known].numpy(), random)
-            cohort = replace(cohort, exposure=exposure.index_put((self.known,), torch.from_numpy(ends)))
-        self.cohort, self.covariates = cohort, blueprint.standard_covariates(cohort.covariates)
+        self.joint, self.exact, self.known = blueprint.joint, exact, cohort.observations.known
+        design = self.joint.outcome.family.replicable(cohort.observations.select(self.known), random)
+        whole = (own.index_put((self.known,), new) for own, new in zip(cohort.observations, design, strict=True))
+        self.cohort = cohort = replace(cohort, observations=Observations(*whole))
+        self.covariates = self.joint.outcome.standardise(cohort.covariates)
         self.traits = blueprint.traits(cohort)
         starts, rows = cohort.counts.cumsum(0) - cohort.counts, torch.arange(len(cohort.marker))
         self.blocks = []
-        width = cohort.fixed.shape[1] + (int(cohort.counts.max()) if self.maps.residuals.size else 0)
+        width = cohort.fixed.shape[1] + (int(cohort.counts.max()) if self.joint.residuals.size else 0)
         blocks = length_blocks(cohort.counts, width)
         for block, padded in zip(blocks, blueprint.padded(cohort, blocks), strict=True):
             places, mask = pad(rows, starts[block], cohort.counts[block])
-            self.blocks.append((block, places[mask], padded._replace(marker=None, outcome=None)))
+            self.blocks.append((block, places[mask], padded))
 
     def draw(self, population: Population, effects: Tensor | None = None) -> tuple[Cohort, Tensor]:
         """A cohort for a population with a batch of one, and its subjects' (b, u), (subjects, q + 1), if not given."""
         cohort = self.cohort
-        if effects is None and self.structure.predictor and self.maps.family.truncated:
+        if effects is None and self.joint.outcome.family.truncated:
             effects = self._reaching_entry(population)
-        marker, outcome, exposure = torch.empty_like(cohort.marker), cohort.outcome.clone(), cohort.exposure.clone()
-        drawn = marker.new_empty(len(outcome), self.maps.effects)
+        marker, observations = torch.empty_like(cohort.marker), map_tensors(Tensor.clone, cohort.observations)
+        drawn = marker.new_empty(len(self.known), self.joint.layout.size)
         for block, places, padded in self.blocks:
-            given = {} if effects is None else {"effects": effects[block, : self.maps.varying]}
-            drawn[block], values, value = pyro.condition(sample_subjects, given)(self.structure, population, padded)
+            given = {} if effects is None else {"effects": effects[block, : self.joint.layout.varying]}
+            drawn[block], values, value = pyro.condition(sample_subjects, given)(self.joint, population, padded, False)
             marker[places] = values[padded.mask]
             if value is not None:
-                outcome[block], exposure[block] = self.maps.family.split_value(value, padded.exposure)
-        outcome, exposure = outcome.where(self.known, torch.nan), exposure.where(self.known[:, None], cohort.exposure)
-        return replace(cohort, marker=marker, outcome=outcome, exposure=exposure), drawn
+                for field, new in zip(
+                    observations, self.joint.outcome.family.with_value(padded.observations, value), strict=True
+                ):
+                    field[block] = new.where(self.known[block], field[block])
+        return replace(cohort, marker=marker, observations=observations), drawn
 
     def _reaching_entry(self, population: Population) -> Tensor:
-        effects = sample_effects(self.maps, population, self.traits, len(self.known)).clone()
+        effects = sample_effects(self.joint, population, self.traits, len(self.known)).clone()
         waiting = self.known.nonzero()[:, 0]
         for _ in range(ENTRY_ATTEMPTS[self.exact]):
-            exposure = self.cohort.exposure[waiting]
-            latents = self.maps.latents(population, effects[waiting], self.traits.select(waiting))
-            times = outcome_distribution(self.structure, population, latents, self.covariates[waiting], exposure)
-            waiting = waiting[times.cumulative(exposure[:, 0]) > exposure.new_empty(len(waiting)).exponential_()]
-            if len(waiting) == 0 or self.maps.varying == 0:
+            seen = self.cohort.observations.select(waiting)
+            latents = self.joint.latents(population, effects[waiting], self.traits.select(waiting))
+            times = outcome_distribution(self.joint, population, latents, self.covariates[waiting], seen)
+            waiting = waiting[times.cumulative(seen.entry) > torch.empty_like(seen.entry).exponential_()]
+            if len(waiting) == 0 or self.joint.layout.varying == 0:
                 return effects
-            effects[waiting] = sample_effects(self.maps, population, self.traits.select(waiting), len(waiting))
+            effects[waiting] = sample_effects(self.joint, population, self.traits.select(waiting), len(waiting))
         if self.exact:
             raise InputError("At these values almost nobody lives to the design's entry times. Lower the hazard.")
         return effects

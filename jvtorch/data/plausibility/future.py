@@ -19,7 +19,7 @@ ROUNDING = 1e-3  # of the median follow-up: a visit this close to entry is the e
 def future_doubts(model: Specification, cohort: Cohort, frame: pd.DataFrame) -> Iterator[str]:
     """Refuse first() and last() that see past entry, and doubt last() where a rate's exposure may have begun."""
     picks = {name: readings for name, readings in cohort.tables.picks.items() if _changes(readings)}
-    if model.kind == "survival":
+    if model.has_follow_up:
         for name, readings in picks.items():
             _require_known_at_entry(model, cohort, name, readings)
     if model.until is not None:
@@ -44,7 +44,7 @@ def _changes(readings: Readings) -> bool:
 
 
 def _require_known_at_entry(model: Specification, cohort: Cohort, name: str, readings: Readings) -> None:
-    (entry, end), (_, owner, time) = cohort.exposure.T.numpy(), readings.chosen(name)
+    (*_, entry, end), (_, owner, time) = cohort.observations.arrays(), readings.chosen(name)
     late = (time > entry[owner] + ROUNDING * np.nanmedian(end - entry)) & cohort.outcome.isfinite().numpy()[owner]
     if not late.any():
         return

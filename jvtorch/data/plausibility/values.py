@@ -21,9 +21,7 @@ def value_doubts(model: Specification, cohort: Cohort, frame: pd.DataFrame) -> I
     """Look through the marker, the times, the covariates and the outcome."""
     tables, marker = cohort.tables, model.marker_response.variables[0]
     times = {model.time, *(name for factor in filter(None, model.follow_up) for name in factor.variables)}
-    classes = (
-        model.outcome_response.variables if model.outcome_response and model.kind not in ("number", "count") else []
-    )
+    classes = model.outcome_response.variables if model.outcome_response and not model.family_type.is_number else []
     subjects = tables.subjects.drop(columns=[*tables.visits.columns, *classes], errors="ignore")
     for table in (tables.visits, subjects):
         for name, column in table.items():

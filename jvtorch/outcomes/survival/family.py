@@ -2,13 +2,14 @@
 
 The log cumulative hazard is g plus a rising cubic spline in log time, as in Royston & Parmar (2002). Its slope is
 a Weibull shape that changes with time: a sum of quadratic B-splines with positive weights, constant beyond the
-outer knots. With no knots it is the Weibull itself. The exposure is each subject's entry and time.
+outer knots. With no knots it is the Weibull itself.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, override
 
 import numpy as np
 import pandas as pd
@@ -16,9 +17,18 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 lazy from scipy.interpolate import BSpline
+lazy from statsmodels.duration.hazard_regression import PHReg
 
-from jvtorch.outcomes.base import Family, Points
+from jvtorch.errors import InputError
+from jvtorch.outcomes.base import Family, Forecast
+from jvtorch.outcomes.checks import Fitted, Statistics
 from jvtorch.outcomes.counts import PoissonKernel
+from jvtorch.outcomes.observations import Observations
+from jvtorch.outcomes.survival.checks import survival_statistics
+from jvtorch.outcomes.survival.kaplan_meier import follow_up_ends
+from jvtorch.parameters.blocks import POSITIVE, Parameter
+from jvtorch.parameters.normal_rules import Points
+from jvtorch.values import columns
 from jvtorch.values.knots import anonymous_quantiles
 
 KNOT_QUANTILES = {0: (0.0, 1.0), 40: (0.0, 0.5, 1.0), 400: (0.0, 1 / 3, 2 / 3, 1.0)}  # by the least number of events
@@ -52,17 +62,39 @@ class Survival(Family):
     delayed: bool = False
     horizon: float = 1.0  # the median follow-up
 
-    kind, equation, linear_name, effect_scale = "survival", "log hazard of {} - baseline", "log_hazard", "hazard ratio"
-    likelihood = _Hazard
-    hides_intercept = scales_with_ancillary = True
+    equation, linear_name, effect_scale = "log hazard of {} - baseline", "log_hazard", "hazard ratio"
+    likelihood, takes = _Hazard, ("Surv", "baseline")
+    stored = "origin unit classes shape centre knots delayed horizon"
+    is_continuous = hides_intercept = scales_with_ancillary = True
     default_priors: ClassVar[dict[str, str]] = {
         "baseline": f"log shapes normal about a plain Weibull's, with SD {SHARED_SD:g} shared and {OWN_SD:g} each"
     }
 
     @classmethod
-    def learn(cls, outcome: Tensor, exposure: Tensor, classes: int, baseline: str) -> Self:
+    @override
+    def levels(cls, outcome: pd.Series, given: Sequence[str] | None, reference: object | None) -> tuple[str, ...]:
+        levels, name = list(columns.as_labels(outcome).cat.categories), outcome.name
+        if len(levels) > 2 and len({columns.YES_NO.get(level.lower(), level) for level in levels}) > 2:
+            condition = f"{name} == {levels[1] if levels[1].isdigit() else repr(levels[1])}"
+            raise InputError(
+                f"The event {name!r} has the codes {', '.join(levels[:6])}{', ...' * (len(levels) > 6)}, but Surv() "
+                "takes two: censored and the event. For competing events fit one cause at a time, with the others as "
+                f"censored: Surv(..., {condition}) gives cause-specific hazard ratios."
+            )
+        if len(levels) == 1 and reference is None and columns.YES_NO.get(levels[0].lower()) == 1:
+            return "0", levels[0]  # nobody is censored
+        return columns.event_level(outcome, reference)
+
+    @classmethod
+    @override
+    def unscaled(cls, observations: Observations, classes: int) -> Self:
+        return cls(delayed=bool((observations.entry > 0).any()))
+
+    @classmethod
+    def learn(cls, observations: Observations, classes: int, baseline: str) -> Self:
         """A Weibull by profile likelihood, and knots at quantiles of the log event times."""
-        log_entry, log_time = exposure.log().T.numpy()
+        outcome, _, entry, time = observations
+        log_entry, log_time, followed = entry.log().numpy(), time.log().numpy(), time - entry
         events = log_time[outcome.numpy() > 0]
         (centre,) = anonymous_quantiles([np.median(events)], pd.Series(events))
         shapes = np.geomspace(0.1, 100, 70)
@@ -86,14 +118,19 @@ class Survival(Family):
             shape=float(shapes[best]),
             centre=centre,
             knots=tuple(knots.tolist()) if baseline == "spline" and len(knots) > 1 else (),
-            delayed=bool((exposure[:, 0] > 0).any()),
-            horizon=anonymous_quantiles([exposure.diff().median().item()], pd.Series(exposure.diff()[:, 0]))[0],
+            delayed=bool((entry > 0).any()),
+            horizon=anonymous_quantiles([followed.median().item()], pd.Series(followed))[0],
         )
 
     @property
     def truncated(self) -> bool:
         """Whether any entry is delayed."""
         return self.delayed
+
+    @property
+    @override
+    def default_horizon(self) -> float:
+        return self.horizon
 
     @property
     def ancillary_covariance(self) -> Tensor:
@@ -118,24 +155,27 @@ class Survival(Family):
     def _at_unit_time(self) -> Tensor:
         return self.basis(torch.zeros(1, dtype=torch.float64))[1].T
 
-    def own_names(self, levels: tuple[str, ...]) -> list[str]:
+    def own_parameters(self, levels: Sequence[str]) -> list[Parameter]:
         """The log cumulative hazard at time 1, and the shapes."""
         shapes = [f"shape{index + 1}" for index in range(len(self.knots) + 1)] if self.knots else ["shape"]
-        return [f"baseline[{name}]" for name in ("Intercept", *shapes)]
+        return [Parameter("baseline[Intercept]"), *(Parameter(f"baseline[{name}]", POSITIVE) for name in shapes)]
 
     def report(self, ancillary: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
         """The baseline's parameters."""
         shapes = self.shape * ancillary.exp()
-        own = torch.cat([intercept + shapes @ self._at_unit_time.to(shapes.device, non_blocking=True), shapes], 1)
+        at_unit_time = sum(
+            each * shapes[:, index, None] for index, each in enumerate(self._at_unit_time[:, 0].tolist())
+        )
+        own = torch.cat([intercept + at_unit_time, shapes], 1)
         return own, torch.nn.functional.pad(ancillary, (1, 0))
 
     def restore(self, own: Tensor) -> tuple[Tensor, Tensor]:
         """From the baseline's parameters."""
         return (own[:, 1:] / self.shape).log(), own[:, :1] - own[:, 1:] @ self._at_unit_time
 
-    def observe(self, outcome: Tensor, exposure: Tensor) -> Tensor:
+    def observe(self, observations: Observations) -> Tensor:
         """The event, g's origin and whether entry is delayed; then the bases of log H, h / H and log H(entry)."""
-        entry, time = exposure.T
+        outcome, _, entry, time = observations
         splines, integrals = self.basis(time.log())
         at_entry = self.basis(entry.where(entry > 0, time).log())[1]
         flags = torch.stack([outcome, torch.full_like(time, self.origin), (entry > 0).double()])
@@ -145,17 +185,38 @@ class Survival(Family):
         """The baseline's log cumulative hazard at log times (times,), for own parameters (own,)."""
         return own[0] + (self.basis(log_time)[1] - self._at_unit_time.T) @ own[1:]
 
-    def distribution(self, linear: Tensor, own: Tensor, exposure: Tensor) -> dist.TorchDistribution:
-        """(event, time), where the exposure's time is the end of follow-up."""
-        return _EventTime(self, linear[..., 0], own, exposure)
+    def distribution(self, linear: Tensor, own: Tensor, observations: Observations) -> dist.TorchDistribution:
+        """(event, time), where the observed time is the end of follow-up."""
+        return _EventTime(self, linear[..., 0], own, observations)
 
-    def value(self, outcome: Tensor, exposure: Tensor) -> Tensor:
+    def value(self, observations: Observations) -> Tensor:
         """(event, time)."""
-        return torch.stack([outcome, exposure[:, 1]], 1)
+        return torch.stack([observations.value, observations.time], 1)
 
-    def split_value(self, value: Tensor, exposure: Tensor) -> tuple[Tensor, Tensor]:
-        """The events, and the entries and times."""
-        return value[:, 0], torch.stack([exposure[:, 0], value[:, 1]], 1)
+    @override
+    def with_value(self, observations: Observations, value: Tensor) -> Observations:
+        return observations._replace(value=value[:, 0], time=value[:, 1])
+
+    def replicable(self, observations: Observations, random: np.random.Generator) -> Observations:
+        """An event hides when follow-up would have ended, so that is drawn."""
+        return observations._replace(time=torch.from_numpy(follow_up_ends(observations.arrays(), random)))
+
+    def predict(self, forecast: Forecast, observations: Observations) -> list[Tensor]:
+        """The risk by `time` of one who has survived to `entry`."""
+        since, by = (
+            forecast.log_probability(Observations.of(0, time=time.where(time > 0, 1))).where(time > 0, 0)
+            for time in (observations.entry, observations.time)
+        )
+        return [-(by - since).clamp(max=0).expm1() + 0.0]
+
+    @override
+    def statistics(self, fitted: Fitted) -> Statistics:
+        return survival_statistics(fitted)
+
+    @classmethod
+    def regress(cls, design: np.ndarray, seen: Any, weights: np.ndarray | None) -> Any:
+        """Cox's model. statsmodels counts a subject as at risk at its very entry."""
+        return PHReg(seen.time, design, seen.value, np.nextafter(seen.entry, np.inf), ties="efron").fit(maxiter=20)
 
 
 class _EventTime(dist.TorchDistribution):
@@ -164,8 +225,8 @@ class _EventTime(dist.TorchDistribution):
     support = dist.constraints.real_vector
     arg_constraints: dict[str, dist.constraints.Constraint] = {}  # noqa: RUF012
 
-    def __init__(self, family: Survival, linear: Tensor, own: Tensor, exposure: Tensor) -> None:
-        self.family, self.linear, self.own, self.exposure = family, linear, own, exposure
+    def __init__(self, family: Survival, linear: Tensor, own: Tensor, observations: Observations) -> None:
+        self.family, self.linear, self.own, self.observations = family, linear, own, observations
         super().__init__(linear.shape, torch.Size([2]), validate_args=False)
 
     def cumulative(self, time: Tensor) -> Tensor:
@@ -180,7 +241,7 @@ class _EventTime(dist.TorchDistribution):
         return event * log_hazard - self.cumulative(time)
 
     def sample(self, sample_shape: object = ()) -> Tensor:
-        entry, end = self.exposure.T
+        entry, end = self.observations.entry, self.observations.time
         reached = (self.cumulative(entry) + torch.empty_like(self.linear).exponential_()).log() - self.linear
         ends = self.family.knots or (0.0,)
         # The log cumulative hazard is a line beyond the knots, so one far point on each side is exact.

@@ -1,0 +1,158 @@
+"""A block of parameters: all that samplers, priors, summaries and Wald intervals need to know of them.
+
+Samplers move free numbers. A block turns those into its fields of a `Population`, in "working" units, where the
+marker is a standardised residual and the designs are orthonormal. From there it reports them in the user's units.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jvtorch.parameters.priors import Choice, StandardT, group_of
+from jvtorch.runtime.tensors import HoldsTensors
+
+type Fields = dict[str, Tensor]  # some of a `Population`'s
+
+
+class Support(NamedTuple):
+    """The values that a parameter can take, and the scale on which its Wald interval is symmetric."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    link: Callable[[Tensor], Tensor] = torch.clone
+    unlink: Callable[[Tensor], Tensor] = torch.clone
+    increasing: bool = False  # whether each of its group exceeds the one before
+
+
+REAL, INCREASING, POSITIVE = Support(), Support(increasing=True), Support(0, math.inf, torch.log, torch.exp)
+CORRELATION = Support(-1, 1, lambda value: value.clamp(-1 + 1e-16, 1 - 1e-16).atanh(), torch.tanh)
+FRACTION = Support(0, 1, lambda value: -(-value.clamp(min=1e-300).log()).log(), lambda value: (-(-value).exp()).exp())
+
+
+class Parameter(NamedTuple):
+    """A row of a summary."""
+
+    name: str
+    support: Support = REAL
+    optional: bool = False  # whether a simulation takes it as zero unless it is given
+
+    def choice(self, choices: Mapping[str, Choice]) -> Choice | None:
+        """The user's prior for it, or for its group."""
+        return choices.get(self.name, choices.get(group_of(self.name)))
+
+
+class Labels(NamedTuple):
+    """The names of the designs' columns and of the outcome's classes, which parameters are named after."""
+
+    fixed: Sequence[str]
+    variance: Sequence[str]
+    effects: Sequence[str]
+    effect_covariates: Sequence[str]
+    classes: Sequence[str]
+
+
+class Population(NamedTuple):
+    """Population parameters in working units, for a batch of chains."""
+
+    mean: Tensor  # (chains, p)
+    log_variance: Tensor  # (chains, 1 + s): its mean at the cohort's average covariates, then its slopes
+    shift: Tensor  # (chains, f): of the subject effects' means, by covariates
+    scale_tril: Tensor  # (chains, q + 1, q + 1): the Cholesky factor of the effects' covariance
+    residual: Tensor  # (chains, ...): see `Residuals`
+    ancillary: Tensor  # (chains, a): see `Family`
+    outcome: Tensor  # (chains, columns): for each linear predictor in turn
+
+    @property
+    def covariance(self) -> Tensor:
+        """The covariance of (b, u), (chains, q + 1, q + 1)."""
+        return self.scale_tril @ self.scale_tril.mT
+
+    @property
+    def reached(self) -> Tensor:
+        """The weights (chains, p + 1) that turn a fixed design and the marker into residuals."""
+        return torch.nn.functional.pad(-self.mean, (0, 1), value=1)
+
+    def select(self, chains: slice) -> Population:
+        """Some of the batch."""
+        return Population(*(field[chains] for field in self))
+
+
+@dataclass(frozen=True)
+class BlockPrior(HoldsTensors):
+    """A block's prior: some numbers that are standard t after an affine map, and any further terms."""
+
+    standard: StandardT
+
+    def terms(self, population: Population) -> tuple[list[Tensor], list[Tensor]]:
+        """The numbers for `standard`, each (chains, ...), and the further log densities, each (chains,)."""
+        raise NotImplementedError
+
+    def draw(self, count: int, random: np.random.Generator, found: Fields) -> None:
+        """Add independent draws to those of the blocks before."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Block(HoldsTensors):
+    """It has as many free numbers as parameters. Tensors lead with an axis of chains."""
+
+    @property
+    def size(self) -> int:
+        """The number of parameters."""
+        raise NotImplementedError
+
+    def parameters(self, labels: Labels) -> list[Parameter]:
+        """In the order of `report`."""
+        raise NotImplementedError
+
+    def start(self) -> Tensor:
+        """Free numbers (size,) to start a search from."""
+        return torch.zeros(self.size, dtype=torch.float64)
+
+    def constrain(self, free: Tensor, found: Fields) -> Tensor | None:
+        """Add its fields to those of the blocks before. Returns any log Jacobian (chains,), up to a constant."""
+        raise NotImplementedError
+
+    def unconstrain(self, found: Fields) -> Tensor:
+        """Undo `constrain`."""
+        raise NotImplementedError
+
+    def report(self, population: Population) -> Tensor:
+        """Its parameters in the user's units."""
+        raise NotImplementedError
+
+    def restore(self, values: Tensor) -> Fields:
+        """Undo `report`."""
+        raise NotImplementedError
+
+    def prior(self, choices: Mapping[str, Choice], parameters: list[Parameter]) -> BlockPrior:
+        """The user's priors for its `parameters`, and the defaults for the rest."""
+        raise NotImplementedError
+
+    def outward(self, free: Tensor) -> Tensor:
+        """The way toward each free number's boundary: -1, 1, or 0 where it has none."""
+        return torch.zeros_like(free)
+
+    def inside(self, free: Tensor) -> Tensor:
+        """Free numbers kept so far from their boundary that a covariance can be factored."""
+        return free
+
+
+class Affine(NamedTuple):
+    """The user's coefficients are origin + basis @ working."""
+
+    basis: Tensor  # (k, k)
+    origin: Tensor  # (k,)
+
+    def __call__(self, working: Tensor) -> Tensor:
+        """(chains, k) to the user's units."""
+        return self.origin + working @ self.basis.T
+
+    def inverse(self, values: Tensor) -> Tensor:
+        """(chains, k) to working units."""
+        return torch.linalg.solve(self.basis, (values - self.origin).T).T
