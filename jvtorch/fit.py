@@ -52,8 +52,8 @@ def compare(fits: Mapping[str, Fit] | Sequence[Fit]) -> pd.DataFrame:
     named = dict(fits) if isinstance(fits, Mapping) else {f"model {number}": fit for number, fit in enumerate(fits, 1)}
     if len(named) < 2 or not all(isinstance(fit, Fit) for fit in named.values()):
         raise InputError("`compare` takes two or more fits, in a list or a dictionary by name.")
-    families = {name: fit.result.blueprint.joint.outcome.family for name, fit in named.items()}
-    require_same_data({name: fit.cohort for name, fit in named.items()}, families)
+    blueprints = {name: fit.result.blueprint for name, fit in named.items()}
+    require_same_data({name: fit.cohort for name, fit in named.items()}, blueprints)
     table = compare_loo({name: fit.loo(pointwise=True) for name, fit in named.items()})
     if all(fit.result.maximum for fit in named.values()):
         criteria = {name: (fit.log_likelihood, fit.aic, fit.bic) for name, fit in named.items()}

@@ -21,8 +21,8 @@ from jvtorch.analysis.prediction.accuracy import accuracy
 from jvtorch.analysis.simulation.frames import simulate_values
 from jvtorch.analysis.spreadsheets import keyed, quoted
 from jvtorch.data.reading import read_cohort
-from jvtorch.density.posterior import Posterior
 from jvtorch.density.pyro_models import full_model
+from jvtorch.density.renewed import PointsPosterior, posterior_of
 from jvtorch.errors import ConvergenceWarning, InputError, PriorWarning, require_known
 from jvtorch.fit import Fit
 from jvtorch.fitting.keeper import Keeper
@@ -32,6 +32,7 @@ from jvtorch.fitting.result import Result
 from jvtorch.fitting.run import fit_cohort
 from jvtorch.formulas.latent import check_latent_terms
 from jvtorch.formulas.specification import Specification
+from jvtorch.inference.mode import find_mode, head_start
 from jvtorch.integrals.base import Quadrature
 from jvtorch.joint.prior import parse_priors
 from jvtorch.report import printing
@@ -63,7 +64,8 @@ class JointModel:
     variance
         The right side of a formula for the log residual variance.
     random_variance
-        Whether each subject has a variance of its own. False gives the ordinary mixed model.
+        Whether each subject has a variance of its own. False gives the ordinary mixed model. The right side of a
+        formula gives each subject its own slopes in the log variance too, named `u1`, `u2`, ...
     correlate
         `"all"` correlates the coefficients and the log variance; `"coefficients"` keeps the log variance
         independent of them; `"none"` keeps all independent.
@@ -87,6 +89,18 @@ class JointModel:
     effect_covariates
         The right side of a formula in subject-level columns, on which the means of all the subject effects depend.
         By default it is the outcome's observed terms; `"0"` gives none.
+    distribution
+        Of the marker: `"normal"`; `"student_t"`, where `variance` is the square of the scale; or `"ordinal"`, a
+        cumulative probit for a short rating scale.
+    limits
+        `(low, high)` in the marker column's own units, each a number, a column or None. A value at or beyond one is
+        censored there.
+    transform
+        `"spline"` learns a smooth rising transform of the marker, along with the rest.
+    between_variance
+        The right side of a formula for the log of the variance between subjects.
+    random_inertia
+        With `residual="ar1"`, whether each subject has a serial correlation of its own, named `inertia`.
     """
 
     def __init__(
@@ -98,7 +112,7 @@ class JointModel:
         outcome: str | None = None,
         family: str = "binary",
         variance: str = "1",
-        random_variance: bool = True,
+        random_variance: bool | str = True,
         correlate: str = "all",
         time: str | Literal[False] | None = None,
         residual: str = "independent",
@@ -109,6 +123,11 @@ class JointModel:
         levels: Sequence[Any] | None = None,
         baseline: str = "spline",
         effect_covariates: str | None = None,
+        distribution: str = "normal",
+        limits: Sequence[float | str | None] | None = None,
+        transform: str | None = None,
+        between_variance: str = "1",
+        random_inertia: bool = False,
         **misspelt: Any,
     ) -> None:
         require_known("model argument", misspelt, [each.name for each in fields(Specification)])
@@ -132,6 +151,11 @@ class JointModel:
             levels=levels,
             baseline=baseline,
             effect_covariates=effect_covariates,
+            distribution=distribution,
+            limits=limits,
+            transform=transform,
+            between_variance=between_variance,
+            random_inertia=random_inertia,
         )
         check_latent_terms(self.specification.outcome_terms)
         parse_priors(self.specification.priors)
@@ -181,7 +205,8 @@ class JointModel:
         progress
             Whether to show a progress bar.
         **options
-            `max_draws`, `checkpoint_every`, `max_time`, and `compile`: true or false to overrule the choice by size.
+            `max_draws`, `checkpoint_every`, `max_time`; `compile`: true or false to overrule the choice by size; and
+            `points`, which integrates over the subject effects by so many renewed points, whatever the model.
         """
         named = {"method": method, "device": device, "seed": seed, "chains": chains, "draws": draws}
         settings = Options.from_mapping(named | {"checkpoint": checkpoint, "progress": progress} | options)
@@ -315,11 +340,14 @@ class JointModel:
         """
         require_known("form", [form], ("full", "collapsed"))
         encoding, cohort = read_cohort(self.specification, visits, subjects)
-        blueprint, integrator, _ = prepare(encoding, cohort)
+        blueprint, integrator, start = prepare(encoding, cohort)
         if form == "collapsed":
-            posterior = Posterior(integrator, blueprint.prior(), torch.device("cpu"))
-            # Another algorithm will not ask the quadrature to check itself.
-            posterior.likelihood.use_rule(Quadrature(True, 47, 21))
+            posterior = posterior_of(integrator, blueprint.prior(), torch.device("cpu"))
+            # Another algorithm will not ask the integral to check itself.
+            if isinstance(posterior, PointsPosterior):
+                posterior.centre_on(find_mode(posterior, head_start(posterior, start)).approximation.centre)
+            by_points = integrator.rule.by_points
+            posterior.likelihood.use_rule(Quadrature(False, 256, 256, True) if by_points else Quadrature(True, 47, 21))
             return partial(posterior.model, report=True), blueprint.names
         (padded,) = blueprint.padded(cohort, [torch.arange(len(cohort.counts))])
         return partial(full_model, integrator, blueprint.prior(), blueprint.names, padded), blueprint.names

@@ -10,13 +10,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from jvtorch.effects.layout import inertia_link, inertia_of
 from jvtorch.errors import InputError, require_known
 from jvtorch.fitting.result import Result
-from jvtorch.formulas.terms import VARIANCE_NAMES, is_latent, variables
+from jvtorch.formulas.terms import VARIANCE_NAMES, variables
 from jvtorch.values import columns
 
 POWERS = {"variance": 1.0, "sd": 0.5}  # of the variance
-CURVE_POINTS = 80
+CURVE_POINTS, INERTIA_QUANTILES = 80, 400
 
 
 class Contrasts:
@@ -29,7 +30,7 @@ class Contrasts:
         if predictor is None or self.encoding.covariates is None:
             raise InputError("This model has no outcome, so it has no effects to contrast.")
         self.predictor, self.levels = predictor, self.encoding.covariates.levels
-        self.predictors = variables(self.encoding.model.outcome_terms)
+        self.predictors, self.is_latent = variables(self.encoding.model.outcome_terms), self.encoding.model.is_latent
         joint, population = self.blueprint.joint, result.population()
         self.family, self.coefficients = joint.outcome.family, joint.outcome.coefficients(population)
         self.is_ratio = self.family.effect_scale.endswith("ratio")
@@ -38,25 +39,30 @@ class Contrasts:
 
     def _place(self, name: str) -> int:
         """A latent name's place among the latents."""
-        return self.predictor.layout.linear.get(name, self.predictor.layout.log_variance)
+        layout = self.predictor.layout
+        return (layout.linear | layout.further).get(name, layout.log_variance)
 
     def moments(self, name: str) -> tuple[float, float]:
         """A numeric predictor's population mean and SD."""
-        if not is_latent(name):
+        if not self.is_latent(name):
             return self.encoding.typical[name]["mean"], self.encoding.typical[name]["sd"]
         place = self._place(name)
+        if name == "inertia":
+            values = self.quantiles(name, (np.arange(INERTIA_QUANTILES) + 0.5) / INERTIA_QUANTILES)
+            return float(values.mean()), float(values.std())
         if name in POWERS:
             return self.spread.exponential_moments(place, POWERS[name])
         return float(self.spread.centre[place]), float(self.spread.covariance[place, place].sqrt())
 
     def quantiles(self, name: str, probabilities: Any) -> np.ndarray:
         """A latent predictor's population quantiles."""
-        values = self.spread.quantiles(self._place(name), torch.tensor(probabilities, dtype=torch.float64)).numpy()
-        return np.exp(POWERS[name] * values) if name in POWERS else values
+        values = self.spread.quantiles(self._place(name), torch.tensor(probabilities, dtype=torch.float64))
+        values = inertia_of(values, self.predictor.layout.inertia) if name == "inertia" else values
+        return np.exp(POWERS[name] * values.numpy()) if name in POWERS else values.numpy()
 
     def is_continuous(self, name: str) -> bool:
         """Whether a predictor is neither a factor nor two-valued."""
-        return is_latent(name) or (name not in self.levels and not self.encoding.typical[name]["two_valued"])
+        return self.is_latent(name) or (name not in self.levels and not self.encoding.typical[name]["two_valued"])
 
     def design(self, settings: list[Mapping[str, Any]]) -> Tensor:
         """The outcome's design (settings, columns)."""
@@ -81,7 +87,7 @@ class Contrasts:
 
     def _effects(self, setting: Mapping[str, Any]) -> Tensor:
         """The latents at which the formula's own latent names have the values set, or else their means."""
-        for name in filter(is_latent, setting):
+        for name in filter(self.is_latent, setting):
             value = setting[name]
             if not isinstance(value, numbers.Real) or not math.isfinite(value) or (name in POWERS and value <= 0):
                 raise InputError(f"{name} must be a {'positive ' * (name in POWERS)}number; it is {value!r}.")
@@ -92,6 +98,15 @@ class Contrasts:
         for name in given or [name for name in self.predictors if name in VARIANCE_NAMES][:1]:
             value = setting.get(name, self.moments(name)[0])
             effects[self._place(name)] = math.log(value) / POWERS[name] if name in POWERS else value
+        for name in set(self.predictors) & set(self.predictor.layout.further):
+            value = effects.new_tensor(setting.get(name, self.moments(name)[0]))
+            effects[self._place(name)] = (
+                inertia_link(value, self.predictor.layout.inertia) if name == "inertia" else value
+            )
+            if not effects.isfinite().all():
+                raise InputError(
+                    f"inertia is a correlation, positive unless visits are evenly spaced; it is {value:g}."
+                )
         if names := [name for name in self.predictors if name in self.predictor.layout.linear]:
             places = list(map(self._place, names))
             effects[places] = effects.new_tensor([setting.get(name, self.moments(name)[0]) for name in names])
@@ -171,7 +186,7 @@ def effect_steps(contrasts: Contrasts, percentiles: tuple[float, float] | None =
         elif not contrasts.is_continuous(name):
             high, low = (contrasts.encoding.typical[name][end] for end in ("high", "low"))
             steps[name] = Step(name, high, low, f"{columns.label(high)} against {columns.label(low)}")
-        elif percentiles and is_latent(name):
+        elif percentiles and contrasts.is_latent(name):
             high, low = contrasts.quantiles(name, np.divide(percentiles, 100)).tolist()
             steps[name] = Step(name, high, low, "percentile {:g} against {:g}".format(*percentiles))
         else:
@@ -197,10 +212,10 @@ def effects(
 def effect_curve(result: Result, name: str, at: Mapping[str, Any] | None) -> pd.DataFrame:
     """See `Fit.effect_curve`."""
     contrasts = Contrasts(result)
-    contrasts.design([{name: 1.0}] if is_latent(name) or name not in contrasts.predictors else [{}])
+    contrasts.design([{name: 1.0}] if contrasts.is_latent(name) or name not in contrasts.predictors else [{}])
     if not contrasts.is_continuous(name):
         raise InputError(f"{name} has levels, not a curve. fit.effects() contrasts them.")
-    if is_latent(name):
+    if contrasts.is_latent(name):
         low, high = contrasts.quantiles(name, [0.005, 0.995])
     else:
         low, high = (contrasts.encoding.typical[name][end] for end in ("low", "high"))

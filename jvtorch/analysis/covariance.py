@@ -13,10 +13,12 @@ from jvtorch.errors import InputError, require_known
 from jvtorch.fitting.covariance_design import grid_slots
 from jvtorch.fitting.result import Result
 from jvtorch.formulas.terms import variables
-from jvtorch.parameters.blocks import Population
+from jvtorch.markers.residuals import carried_over
+from jvtorch.parameters.algebra import total
+from jvtorch.parameters.normal_rules import normal_rule
 from jvtorch.values import columns
 
-DRAWS, MOST_TIMES = 2000, 100
+DRAWS, MOST_TIMES, INERTIA_NODES = 2000, 100, 31
 
 
 def lacking_columns(encoding: Encoding) -> list[str]:
@@ -35,7 +37,7 @@ def _visits(encoding: Encoding, times: Sequence[Any] | None, at: Mapping[str, An
         raise InputError(f"The random terms use {lacking[0]}, which changes between visits. Give its values in `at`.")
     if encoding.time is None and times is not None:
         # With no column to stand for, `times` would silently leave the variance's own at their means.
-        for name in variables(model.variance_terms):
+        for name in variables(model.spread_terms):
             if name in encoding.varying and name not in at:
                 raise InputError(f"The model has no `time` for `times` to set. Give one, or give {name} in `at`.")
     if times is None and encoding.time is None:
@@ -59,22 +61,35 @@ def _parts(result: Result, frame: pd.DataFrame) -> tuple[Tensor, Tensor]:
     """The covariances from the subjects' coefficients and from the residuals, each (draws, times, times)."""
     joint, encoding = result.blueprint.joint, result.blueprint.encoding
     population, time = result.population(DRAWS), frame.iloc[:, 0]
-    random, variance = (torch.from_numpy(design.matrix(frame)) for design in (encoding.random, encoding.variance))
+    designs, layout, times = encoding.visit_designs(frame), joint.layout, torch.tensor(time.to_numpy())
     if joint.residuals.grid:
         grid_slots(joint.residuals, time)
     if result.maximum is not None:
-        estimate = joint.restore(result.maximum.inside[None])
-        population = Population(*(torch.cat(pair) for pair in zip(estimate, population, strict=True)))
+        population = joint.restore(torch.cat([result.maximum.inside[None], joint.report(population)]))
     # Over the whole population, what covariates explain of the effects is part of their spread.
     factor = joint.effects.basis @ torch.cat([population.scale_tril, joint.marker.shifts.slopes(population.shift)], 2)
-    loadings = random @ factor[:, joint.layout.coefficients]
-    # The mean over subjects of a lognormal variance.
-    sd = (
-        joint.marker.log_variance(population.log_variance) @ variance.T / 2
-        + factor[:, joint.layout.log_variance, None].square().sum(2) / 4
-    ).exp()
-    correlation = joint.residuals.correlation(joint.residuals.report(population), torch.tensor(time.to_numpy()))
-    return loadings @ loadings.mT, sd[:, :, None] * correlation * sd[:, None]
+    loadings = designs.random @ factor[:, layout.coefficients]
+    if joint.between is not None:
+        loadings = loadings * (joint.between.report(population) @ designs.between.T / 2).exp()[..., None]
+    # The mean over subjects of a product of two lognormal SDs, times their correlation.
+    of_sd = (factor[:, layout.log_variance, None] + designs.own_variance @ factor[:, layout.variance_slopes]) / 2
+    gram = of_sd @ of_sd.mT
+    log_sd = (
+        joint.marker.log_variance(population.log_variance) @ designs.variance.T + gram.diagonal(dim1=1, dim2=2)
+    ) / 2
+    within = (log_sd[:, :, None] + log_sd[:, None] + gram).exp() * joint.distribution.variance(population)[
+        :, None, None
+    ]
+    if not layout.inertia:
+        return loadings @ loadings.mT, within * joint.residuals.correlation(joint.residuals.report(population), times)
+    own, gaps = factor[:, layout.further["inertia"], :, None], (times[:, None] - times).abs() / joint.residuals.gap
+    centre = population.residual[..., None] + of_sd @ own + (of_sd @ own).mT  # as those SDs weigh the subjects
+    rule = zip(*normal_rule(1, INERTIA_NODES), strict=True)
+    terms = [
+        weight.exp() * carried_over(centre + score * own.norm(dim=1, keepdim=True), layout.inertia, gaps)
+        for score, weight in rule
+    ]
+    return loadings @ loadings.mT, within * total(terms)
 
 
 def _centre(result: Result, draws: Tensor) -> np.ndarray:
@@ -91,11 +106,11 @@ def within_covariance(
 ) -> pd.DataFrame:
     """See `Fit.within_covariance`."""
     frame = _visits(result.blueprint.encoding, times, at)
-    total = torch.add(*_parts(result, frame))
+    whole = torch.add(*_parts(result, frame))
     if correlation:
-        sd = total.diagonal(dim1=1, dim2=2).sqrt()
-        total = total / sd[:, :, None] / sd[:, None]
-    return pd.DataFrame(_centre(result, total), _index(result, frame), _index(result, frame))
+        sd = whole.diagonal(dim1=1, dim2=2).sqrt()
+        whole = whole / sd[:, :, None] / sd[:, None]
+    return pd.DataFrame(_centre(result, whole), _index(result, frame), _index(result, frame))
 
 
 def intraclass_correlation(result: Result, times: Sequence[Any] | None, at: Mapping[str, Any] | None) -> pd.DataFrame:

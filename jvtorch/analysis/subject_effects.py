@@ -9,8 +9,9 @@ lazy from scipy.stats import quantile
 from jvtorch.data.cohort import Cohort
 from jvtorch.data.ordering import sort_rows
 from jvtorch.fitting.result import Result
-from jvtorch.integrals.base import enough
+from jvtorch.integrals.base import Index, enough
 from jvtorch.parameters.blocks import Population
+from jvtorch.runtime.tensors import map_tensors
 
 POPULATION_DRAWS, EFFECT_DRAWS = 50, 800
 
@@ -36,7 +37,7 @@ def subject_effects(result: Result, cohort: Cohort) -> pd.DataFrame:
 
     (population, count), traits = population_draws(result), blueprint.traits(cohort)
 
-    def summarise(chunk: slice, effects: Tensor) -> np.ndarray:
+    def summarise(chunk: Index, effects: Tensor) -> np.ndarray:
         latents = blueprint.joint.latents(population, effects, traits.select(chunk))
         return np.hstack(
             [mean_and_interval(each) for each in blueprint.joint.layout.named(latents.flatten(0, 1)).values()]
@@ -53,11 +54,15 @@ def subject_effects(result: Result, cohort: Cohort) -> pd.DataFrame:
 def fitted(result: Result, cohort: Cohort, effects: pd.DataFrame) -> pd.DataFrame:
     """The marker at each visit beside its posterior mean for the subject and for the population."""
     blueprint = result.blueprint
-    joint, mean = blueprint.joint, Population(*(field.mean(0, keepdim=True) for field in result.population()))
+    joint, mean = blueprint.joint, result.population().average()
     both = joint.centre(mean).repeat(2, len(cohort.counts), 1)
-    both[0, :, : joint.layout.varying] = torch.tensor(effects[joint.layout.names].to_numpy(float))
-    designs = (design[:, None] for design in (cohort.fixed, cohort.random, cohort.variance))
-    own, population = joint.visit_moments(mean, both[:, cohort.owner], *designs)[0][..., 0]
+    names = [name for name in joint.layout.names if name != "inertia"]
+    both[0, :, : len(names)] = torch.tensor(effects[names].to_numpy(float))
+    designs = map_tensors(lambda design: design[:, None], cohort.visit_designs)
+    curves = joint.visit_moments(mean, both[:, cohort.owner], designs)[0][..., 0]
+    own, population = (
+        curves if joint.curve is None else joint.curve.as_recorded(curves[None], joint.curve.slopes(mean))[0]
+    )
     time = blueprint.encoding.time
     frame = cohort.tables.visits[[time] if time else []].assign(observed=cohort.marker.numpy())
     frame = frame.assign(subject_fit=own.numpy(), population_fit=population.numpy())

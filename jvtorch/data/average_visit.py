@@ -1,6 +1,7 @@
 """A subject's designs averaged over the cohort's visits, which define its `level`."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,13 +29,17 @@ class AverageVisit:
     weights: list[float]
 
     @classmethod
-    def learn(cls, designs: list[Design], visits: pd.DataFrame, varying: list[str]) -> AverageVisit | None:
-        """None where the designs hold nothing of the subject, so that their plain means serve everyone."""
+    def learn(
+        cls, designs: list[Design], visits: pd.DataFrame, varying: list[str], curved: list[str]
+    ) -> AverageVisit | None:
+        """None where the designs' plain means serve everyone. The variables in `curved` act through an exponential."""
         terms = [term for design in designs for term in design.terms]
         steady = [name for name in variables(terms) if name not in varying]
         moving = [name for name in variables(terms) if name in varying]
-        if not steady or not moving:
-            return cls(steady, {}, [1.0]) if steady else None
+        if not steady and not curved:
+            return None
+        if not moving:
+            return cls(steady, {}, [1.0])
         parts: dict[tuple[str, ...], Term] = {(): ()}
         for term in terms:
             part = tuple(factor for factor in term if set(factor.variables) <= set(moving))
@@ -47,7 +52,10 @@ class AverageVisit:
         rows = features.matrix(nodes)
         sizes = np.abs(rows).max(0).clip(min=1e-300)
         rows, target = rows / sizes, target / sizes
-        if all(set(f.variables) <= set(moving) or set(f.variables) <= set(steady) for term in terms for f in term):
+        is_product = all(
+            set(f.variables) <= set(moving) or set(f.variables) <= set(steady) for term in terms for f in term
+        )
+        if is_product and not set(curved) & set(moving):
             triangle, pivots = qr(rows.T, mode="r", pivoting=True)  # so few are enough
             kept = pivots[: (np.abs(triangle.diagonal()) > RANK_TOLERANCE).sum()]
             nodes, weights, rows = nodes.iloc[kept], weights[kept], rows[kept]
@@ -56,13 +64,25 @@ class AverageVisit:
 
     def means(self, design: Design, traits: pd.DataFrame) -> np.ndarray:
         """A design's mean (subjects, columns) at each subject's own steady variables; NaN where it lacks one."""
-        kinds = traits.groupby(self.steady, observed=True).ngroup().fillna(-1).to_numpy(int)
+        kinds, rows = self._rows(design, traits)
+        total = sum(weight * each for weight, each in zip(self.weights, rows, strict=True))
+        return np.asarray(total)[kinds]
+
+    def rows(self, design: Design, traits: pd.DataFrame) -> np.ndarray:
+        """The design at each made-up visit, (visits, subjects, columns)."""
+        kinds, rows = self._rows(design, traits)
+        return np.stack([each[kinds] for each in rows])
+
+    def _rows(self, design: Design, traits: pd.DataFrame) -> tuple[np.ndarray, Iterator[np.ndarray]]:
+        """Each subject's kind, and at each made-up visit a row for each kind, then one of NaN."""
+        kinds = traits.groupby(self.steady or np.zeros(len(traits)), observed=True).ngroup().fillna(-1).to_numpy(int)
         found, first = np.unique(kinds, return_index=True)
-        distinct = traits.iloc[first[found >= 0]][self.steady]
-        total = np.zeros((len(distinct), len(design.names)))
-        for index, weight in enumerate(self.weights):
-            total += weight * design.matrix(distinct.assign(**{name: at[index] for name, at in self.visits.items()}))
-        return np.vstack([total, np.full(len(design.names), np.nan)])[kinds]
+        distinct, unknown = traits.iloc[first[found >= 0]][self.steady], np.full(len(design.names), np.nan)
+        frames = (
+            distinct.assign(**{name: at[index] for name, at in self.visits.items()})
+            for index in range(len(self.weights))
+        )
+        return kinds, (np.vstack([design.matrix(frame), unknown]) for frame in frames)
 
 
 def _group_means(visits: pd.DataFrame, factors: list[str], groups: int) -> tuple[pd.DataFrame, np.ndarray]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jvtorch.data.average_visit import AverageVisit
 from jvtorch.data.effect_covariates import EffectCovariates
+from jvtorch.data.limits import modelled_limits, within_limits
 from jvtorch.data.responses import OutcomeCoding
 from jvtorch.data.tables import Tables, tidy_tables
 from jvtorch.effects.layout import EffectLayout
@@ -17,7 +18,8 @@ from jvtorch.errors import InputError
 from jvtorch.formulas.design import Design, learn_response
 from jvtorch.formulas.latent import build_predictor, check_latent_terms, placeholders, with_placeholders
 from jvtorch.formulas.specification import Specification
-from jvtorch.formulas.terms import source_column, variables
+from jvtorch.formulas.terms import Term, source_column, variables
+from jvtorch.markers.visits import VisitDesigns
 from jvtorch.outcomes.base import Family
 from jvtorch.outcomes.observations import Observations
 from jvtorch.outcomes.predictor import Predictor
@@ -38,11 +40,19 @@ class Cohort:
     fixed: Tensor  # (visits, p)
     random: Tensor  # (visits, q)
     variance: Tensor  # (visits, 1 + s)
+    own_variance: Tensor  # (visits, r): see `VisitDesigns`
+    between: Tensor  # (visits, w)
     covariates: Tensor  # (subjects, columns): the observed part of each outcome column; NaN where unknown
     observations: Observations
     effect_covariates: Tensor  # (subjects, columns): centred; NaN where unknown
     average_fixed: Tensor | None = None  # (subjects, p): see `AverageVisit`; None where it is the same for all
     average_random: Tensor | None = None  # (subjects, q)
+    limits: Tensor | None = None  # (visits, 2): see `Instrument`
+
+    @property
+    def visit_designs(self) -> VisitDesigns:
+        """All the designs of the marker."""
+        return VisitDesigns._make(getattr(self, name) for name in VisitDesigns._fields)
 
     @property
     def ids(self) -> pd.Index:
@@ -62,10 +72,40 @@ class Cohort:
     def select(self, keep: np.ndarray) -> Cohort:
         """The subjects where `keep` (subjects,) is true."""
         visits = keep[self.tables.owner]
-        changed = {name: getattr(self, name)[visits] for name in ("marker", "fixed", "random", "variance")}
+        long = ("marker", "limits", *VisitDesigns._fields)
+        changed = {name: each[visits] for name in long if (each := getattr(self, name)) is not None}
         short = ("counts", "covariates", "effect_covariates", "average_fixed", "average_random")
         changed |= {name: each[keep] for name in short if (each := getattr(self, name)) is not None}
         return replace(self, tables=self.tables.select(keep), observations=self.observations.select(keep), **changed)
+
+
+@dataclass(frozen=True)
+class Centred:
+    """A design without its intercept, less its mean over the first data's visits."""
+
+    design: Design
+    centre: np.ndarray  # (columns,)
+
+    @classmethod
+    def learn(cls, terms: list[Term], visits: pd.DataFrame, reference: dict[str, object]) -> Centred | None:
+        """None without terms."""
+        if not terms:
+            return None
+        design = Design.learn([(), *terms], visits, reference)
+        return cls(design, design.matrix(visits).mean(0)[1:])
+
+    @property
+    def names(self) -> list[str]:
+        """The columns."""
+        return self.design.names[1:]
+
+    def matrix(self, frame: pd.DataFrame) -> np.ndarray:
+        """See `Design.matrix`."""
+        return self.design.matrix(frame)[:, 1:] - self.centre
+
+    def with_terms(self, terms: list[Term]) -> Centred:
+        """See `Encoding.with_terms`."""
+        return replace(self, design=replace(self.design, terms=[(), *terms]))
 
 
 @dataclass(frozen=True)
@@ -86,6 +126,8 @@ class Encoding:
     typical: dict[str, dict[str, float]] = field(default_factory=dict)  # summaries of the numeric outcome covariates
     effect_covariates: EffectCovariates | None = None
     average_visit: AverageVisit | None = None
+    own_variance: Centred | None = None
+    between: Centred | None = None
 
     @classmethod
     def learn(cls, model: Specification, tables: Tables, levels: tuple[str, ...] | None = None) -> Encoding:
@@ -98,16 +140,24 @@ class Encoding:
             raise InputError(f"No visit can be used ({causes or 'there are no rows'}).")
         reference = dict(model.reference)
         marker = Design([(model.marker_response,)], names=[model.marker_response.text])
-        marker = learn_response(model.marker_response, tables.visits) if levels is None else marker
+        marker = (
+            learn_response(model.marker_response, within_limits(model, tables.visits)) if levels is None else marker
+        )
         fixed = Design.learn(model.marker_terms, tables.visits, reference)
         random = Design.learn(model.random_terms, tables.visits, reference)
         if len(random.names) > MAX_RANDOM_TERMS:
             raise InputError(f"`random` has {len(random.names)} columns; the limit is {MAX_RANDOM_TERMS}.")
         variance = Design.learn(model.variance_terms, tables.visits, reference)
-        varying = [name for name in tables.varying() if name not in model.marker_response.variables]
+        varying = [name for name in tables.varying() if name in (*model.marker_predictors, model.time)]
+        varying = [name for name in varying if name not in model.marker_response.variables]
         numbers = tables.visits[model.marker_predictors].select_dtypes(float)
         encoding = cls(model, marker, fixed, random, variance, varying, numbers.mean().to_dict())
-        encoding = replace(encoding, time=model.time or encoding._stand_in_for_time(tables))
+        own, between = (
+            Centred.learn(terms, tables.visits, reference) for terms in (model.own_variance_terms, model.between_terms)
+        )
+        encoding = replace(
+            encoding, own_variance=own, between=between, time=model.time or encoding._stand_in_for_time(tables)
+        )
         if encoding.time:
             times = typical_times(
                 tables.visits[encoding.time], tables.owner, MOST_TIMES, model.residual == "unstructured"
@@ -115,7 +165,8 @@ class Encoding:
             encoding = replace(encoding, typical_times=times)
         if random.terms:
             moving = [*tables.varying(), *filter(None, [model.time or None])]
-            encoding = replace(encoding, average_visit=AverageVisit.learn([fixed, random], tables.visits, moving))
+            designs, curved = [fixed, random, *([between.design] if between else [])], variables(model.between_terms)
+            encoding = replace(encoding, average_visit=AverageVisit.learn(designs, tables.visits, moving, curved))
         named = {name: source_column(name) for name in model.subject_variables}
         reference = {name: reference[column] for name, column in named.items() if column in reference}
         if model.outcome_response is not None:
@@ -146,7 +197,22 @@ class Encoding:
     @property
     def marker_levels(self) -> dict[str, list[str]]:
         """The levels of the marker's factors."""
-        return self.fixed.levels | self.random.levels | self.variance.levels
+        return {name: levels for design in self._marker_designs for name, levels in design.levels.items()}
+
+    @property
+    def _marker_designs(self) -> list[Design]:
+        return [
+            self.fixed,
+            self.random,
+            self.variance,
+            *(each.design for each in (self.own_variance, self.between) if each),
+        ]
+
+    def visit_designs(self, visits: pd.DataFrame) -> VisitDesigns:
+        """Of tidy visits without missing values."""
+        designs = (getattr(self, name) for name in VisitDesigns._fields)
+        matrices = (design.matrix(visits) if design else np.zeros((len(visits), 0)) for design in designs)
+        return VisitDesigns._make(torch.from_numpy(np.ascontiguousarray(each)) for each in matrices)
 
     def _stand_in_for_time(self, tables: Tables) -> str | None:
         """The first number in the formulas that never repeats within a subject, those of `random` first."""
@@ -188,6 +254,8 @@ class Encoding:
         return replace(
             self,
             effect_covariates=self.effect_covariates and self.effect_covariates.with_terms(model),
+            own_variance=self.own_variance and self.own_variance.with_terms(model.own_variance_terms),
+            between=self.between and self.between.with_terms(model.between_terms),
             outcome=self.outcome and self.outcome.with_terms(model),
             **{name: replace(design, terms=each) for name, each in terms.items() if (design := getattr(self, name))},
         )
@@ -196,7 +264,7 @@ class Encoding:
     def designs(self) -> list[Design]:
         """Those of all the formulas' right sides."""
         effects = self.effect_covariates and self.effect_covariates.design
-        return [design for design in (self.fixed, self.random, self.variance, self.covariates, effects) if design]
+        return [design for design in (*self._marker_designs, self.covariates, effects) if design]
 
     @property
     def text_columns(self) -> set[str]:
@@ -234,9 +302,12 @@ class Encoding:
             if has_response:
                 outcome[known] = self.outcome.outcome(self.model, tables.subjects[known])
         observations = self.outcome.observations(tables.subjects, outcome) if self.outcome else Observations.of(outcome)
-        arrays = {name: getattr(self, name).matrix(visits) for name in ("fixed", "random", "variance")} | {
+        arrays = {
             "counts": np.bincount(tables.owner, minlength=size),
-            "marker": self.marker.matrix(visits)[:, 0] if with_marker else np.full(len(visits), np.nan),
+            "marker": self.marker.matrix(within_limits(self.model, visits))[:, 0]
+            if with_marker
+            else np.full(len(visits), np.nan),
+            "limits": modelled_limits(self.model, self.marker, visits),
             "covariates": covariates,
             "effect_covariates": self.effect_covariates.columns(tables.subjects)
             if self.effect_covariates
@@ -248,7 +319,8 @@ class Encoding:
         return Cohort(
             tables,
             observations=observations,
-            **{name: torch.from_numpy(np.ascontiguousarray(each)) for name, each in arrays.items()},
+            **self.visit_designs(visits)._asdict(),
+            **{name: torch.from_numpy(np.ascontiguousarray(each)) for name, each in arrays.items() if each is not None},
         )
 
 

@@ -15,7 +15,7 @@ from jvtorch.data.picks import Readings
 from jvtorch.data.responses import read_follow_up
 from jvtorch.errors import InputError
 from jvtorch.formulas.specification import Specification
-from jvtorch.formulas.terms import PICK, is_latent, source_column, variables
+from jvtorch.formulas.terms import PICK, source_column, variables
 from jvtorch.values import columns
 
 
@@ -104,16 +104,16 @@ def tidy_tables(
     `text_columns` stay text even if all their values here look like numbers.
     """
     frames = Frames(model, visits, subjects, text_columns)
-    for name in filter(is_latent, variables(model.outcome_terms)):
+    for name in filter(model.is_latent, variables(model.outcome_terms)):
         if any(name in frame.columns for frame in frames.given):
             raise InputError(
                 f"The data have a column {name!r}, and in the outcome formula that name means the subject's own "
                 "effect. Rename the column."
             )
     needed, time = model.visit_variables if with_marker else model.marker_predictors, [model.time] if model.time else []
-    names = list(dict.fromkeys([*needed, *time]))
+    names = list(dict.fromkeys([*needed, *time, *model.limit_columns]))
     table = pd.DataFrame({name: frames.by_visit(name).array for name in names}, index=frames.ids[frames.owner])
-    for name in [*model.marker_response.variables[:with_marker], *time]:
+    for name in [*model.marker_response.variables[:with_marker], *time, *model.limit_columns]:
         table[name] = columns.require_numbers(table[name]).array
 
     timing, is_empty = _timing_faults(model, frames, table), np.zeros(len(frames.ids), bool)

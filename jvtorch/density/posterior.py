@@ -1,7 +1,7 @@
 """The posterior on a device: what the mode search, SVI and HMC evaluate."""
 
 import math
-from typing import Any
+from typing import Any, override
 
 import torch
 from torch import Tensor
@@ -10,48 +10,40 @@ from jvtorch.density.pyro_models import collapsed_model
 from jvtorch.integrals.checked import CheckedLikelihood
 from jvtorch.integrals.cohort_likelihood import CohortLikelihood
 from jvtorch.integrals.collapsed import CollapsedIntegrator
+from jvtorch.integrals.points.checked import PointsLikelihood
 from jvtorch.joint.prior import Prior
+from jvtorch.parameters.blocks import Population
 from jvtorch.runtime.replay import Replayed
 from jvtorch.runtime.tensors import to_device
 
 
-class Posterior:
-    """The log posterior over positions (chains, dimension). Without a prior it is the log likelihood, with no Jacobian.
-
-    `settings` are those of `CheckedLikelihood`.
-    """
+class Density:
+    """The log posterior over positions (chains, dimension). Without a prior it is the log likelihood, with no Jacobian."""
 
     def __init__(
-        self, integrator: CollapsedIntegrator, prior: Prior | None, device: torch.device, **settings: Any
+        self, likelihood: CheckedLikelihood | PointsLikelihood, prior: Prior | None, device: torch.device
     ) -> None:
-        self.likelihood = CheckedLikelihood(integrator, device, prior is None, **settings)
-        self.joint, self.prior, self.device = self.likelihood.model.joint, to_device(prior, device), device
-        self.dimension, self.size = sum(self.joint.sizes), self.likelihood.size
-        self._record_afresh()
-
-    def _record_afresh(self) -> None:
-        is_alone_on_gpu = self.device.type == "cuda" and type(self.likelihood.chunks) is CohortLikelihood
-        self._replayed = Replayed(self._value_and_gradient) if is_alone_on_gpu else None
+        self.likelihood, self.joint, self.device = likelihood, likelihood.model.joint, device
+        self.prior, self.dimension, self.size = to_device(prior, device), sum(self.joint.sizes), likelihood.size
 
     @property
     def batches(self) -> int:
         """The number of minibatches that the subjects are split into."""
         return self.likelihood.chunks.batches
 
+    def log_likelihood(self, position: Tensor, population: Population, batch: int | None) -> Tensor:
+        """(chains,), at positions and the population that they give."""
+        return self.likelihood(population, batch)
+
     def value_and_gradient(self, position: Tensor, batch: int | None = None) -> tuple[Tensor, Tensor]:
         """The log density (chains,) and its gradient (chains, dimension): -inf and zero where either overflows.
 
         This is `model`'s log density, without the cost of Pyro's handlers.
         """
-        if self._replayed is not None and batch is None:
-            return self._replayed(position)
-        return self._value_and_gradient(position, batch)
-
-    def _value_and_gradient(self, position: Tensor, batch: int | None = None) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             position = position.detach().requires_grad_()
             population, log_jacobian = self.joint.constrain(position)
-            value = self.likelihood(population, batch)
+            value = self.log_likelihood(position, population, batch)
             if self.prior is not None:
                 value = value + self.prior.log_density(population) + log_jacobian
             (gradient,) = torch.autograd.grad(value.sum(), position)
@@ -62,7 +54,7 @@ class Posterior:
         """The collapsed Pyro model. A minibatch's likelihood is scaled up to the whole cohort's."""
         assert self.prior is not None
         scale = 1 if batch is None else self.batches
-        return collapsed_model(self.joint, self.prior, lambda each: scale * self.likelihood(each, batch), report)
+        return collapsed_model(self.joint, self.prior, lambda *each: scale * self.log_likelihood(*each, batch), report)
 
     def inflate(self, position: Tensor, factor: float) -> Tensor:
         """Positions with the outcome's coefficients scaled up together."""
@@ -70,7 +62,33 @@ class Posterior:
         return torch.cat([position[:, :start], position[:, start:] * factor], 1)
 
     def refine(self, position: Tensor, margin: float = 1.0) -> bool:
-        """See `CheckedLikelihood.refine`."""
+        """Check the integral at these draws, and improve it if need be. Returns whether the density changed."""
+        raise NotImplementedError
+
+
+class Posterior(Density):
+    """By the collapsed integral. `settings` are those of `CheckedLikelihood`."""
+
+    likelihood: CheckedLikelihood
+
+    def __init__(
+        self, integrator: CollapsedIntegrator, prior: Prior | None, device: torch.device, **settings: Any
+    ) -> None:
+        super().__init__(CheckedLikelihood(integrator, device, prior is None, **settings), prior, device)
+        self._record_afresh()
+
+    def _record_afresh(self) -> None:
+        is_alone_on_gpu = self.device.type == "cuda" and type(self.likelihood.chunks) is CohortLikelihood
+        self._replayed = Replayed(super().value_and_gradient) if is_alone_on_gpu else None
+
+    @override
+    def value_and_gradient(self, position: Tensor, batch: int | None = None) -> tuple[Tensor, Tensor]:
+        if self._replayed is not None and batch is None:
+            return self._replayed(position)
+        return super().value_and_gradient(position, batch)
+
+    @override
+    def refine(self, position: Tensor, margin: float = 1.0) -> bool:
         if changed := self.likelihood.refine(self.joint.constrain(position.detach())[0], margin):
             self._record_afresh()
         return changed

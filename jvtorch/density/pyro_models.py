@@ -13,6 +13,7 @@ from jvtorch.effects.traits import Traits
 from jvtorch.integrals.base import Integrator
 from jvtorch.joint.parameters import JointParameters
 from jvtorch.joint.prior import Prior
+from jvtorch.markers.visits import Instrument, VisitDesigns, Visits
 from jvtorch.outcomes.observations import Observations
 from jvtorch.parameters.blocks import Population
 from jvtorch.parameters.correlations import triangular_factor
@@ -22,9 +23,8 @@ class PaddedCohort(NamedTuple):
     """Visits padded with zeros to one length, in the user's units."""
 
     mask: Tensor  # (subjects, visits): true for a real visit
-    fixed: Tensor  # (subjects, visits, p)
-    random: Tensor  # (subjects, visits, q)
-    variance: Tensor  # (subjects, visits, 1 + s)
+    designs: VisitDesigns  # each (subjects, visits, columns)
+    instrument: Instrument
     time: Tensor  # (subjects, visits)
     marker: Tensor  # (subjects, visits)
     covariates: Tensor  # (subjects, k): see `OutcomeParameters.standardise`
@@ -64,17 +64,17 @@ def full_model(integrator: Integrator, prior: Prior, names: list[str], cohort: P
 
 
 def collapsed_model(
-    joint: JointParameters, prior: Prior, log_likelihood: Callable[[Population], Tensor], report: bool
+    joint: JointParameters, prior: Prior, log_likelihood: Callable[[Tensor, Population], Tensor], report: bool
 ) -> Tensor:
     """The model with the subjects integrated out. It may run inside a plate of particles. Returns the position."""
     # The masked normal adds nothing to the density. It gives Pyro's algorithms a place to start.
     start = dist.Normal(joint.twins.new_zeros(sum(joint.sizes)), 0.1).to_event(1).mask(False)
     position = pyro.sample("position", start)
-    population, log_jacobian = joint.constrain(position.reshape(-1, sum(joint.sizes)))
+    population, log_jacobian = joint.constrain(flat := position.reshape(-1, sum(joint.sizes)))
     pyro.factor("prior", (prior.log_density(population) + log_jacobian).reshape(position.shape[:-1]))
     if report:
         pyro.deterministic("parameters", joint.report(population).reshape(position.shape), event_dim=1)
-    pyro.factor("subjects", log_likelihood(population).reshape(position.shape[:-1]))
+    pyro.factor("subjects", log_likelihood(flat, population).reshape(position.shape[:-1]))
     return position
 
 
@@ -86,11 +86,10 @@ def sample_subjects(
     Returns (b, u) as (subjects, q + 1), the marker (subjects, visits) and the outcome as `Family.value` has it.
     """
     with pyro.plate("subjects", len(cohort.mask)):
-        effects, correlation = sample_effects(joint, population, cohort.traits, len(cohort.mask)), None
-        mean, sd = joint.visit_moments(population, effects, cohort.fixed, cohort.random, cohort.variance)
-        if joint.residuals.size:
-            correlation = joint.residuals.correlation(joint.residuals.report(population), cohort.time)[0]
-        visits = joint.distribution.visits(mean, sd, correlation, cohort.mask)
+        effects = sample_effects(joint, population, cohort.traits, len(cohort.mask))
+        moments = joint.visit_moments(population, effects, cohort.designs)
+        correlation = joint.visit_correlation(population, effects, cohort.time)
+        visits = Visits(joint.distribution, cohort.instrument, population, moments, correlation, cohort.mask)
         marker = pyro.sample("marker", visits, obs=cohort.marker if observed else None)
         if joint.outcome.predictor is None:
             return effects, marker, None

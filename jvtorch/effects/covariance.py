@@ -23,6 +23,7 @@ from jvtorch.parameters.correlations import (
 from jvtorch.parameters.priors import Choice, StandardT, draw_lkj, draw_wishart, group_of
 
 SD_FREEDOM, SPREAD_SCALE, LKJ_ETA = 3.0, 1.0, 2.0
+FURTHER_SCALE = 0.5  # of the slopes in the log variance, and of the inertia
 LEAST_LOG_SD = -6.0
 SPREAD = "random_sd[log_variance]"
 DEFAULT_PRIORS = {
@@ -60,7 +61,9 @@ class EffectCovariance(Block):
 
     @override
     def start(self) -> Tensor:
-        return 0.7 * self.outward(super().start())
+        free = 0.7 * self.outward(super().start())
+        free[[*self.layout.further.values()]] *= 2
+        return free
 
     def constrain(self, free: Tensor, found: Fields) -> Tensor:
         """The Jacobian is that of the covariance matrix."""
@@ -109,10 +112,14 @@ class EffectCovariance(Block):
             _check_wishart(wishart, choices, [each.name for each in spreads], layout.correlated)
             given[: layout.correlated] = [wishart] * layout.correlated
         # Defaults alone act on the orthogonalised effects, which makes them free of the time origin.
-        basis = self.basis if lkj or any(given[layout.coefficients]) else torch.eye(layout.size, dtype=torch.float64)
+        is_stated = lkj or any(given[layout.coefficients]) or any(given[layout.variance_slopes])
+        basis = self.basis if is_stated else torch.eye(layout.size, dtype=torch.float64)
         basis = basis[: layout.varying, : layout.varying]
         defaults = [Choice("half_student_t", (SD_FREEDOM, float(row.norm()))) for row in basis[layout.coefficients]]
         defaults += [Choice("half_normal", (SPREAD_SCALE,))] * layout.random_variance
+        defaults += [
+            Choice("half_normal", (FURTHER_SCALE * float(basis[at].norm()),)) for at in layout.further.values()
+        ]
         sds = [choice or default for choice, default in zip(given, defaults, strict=True)]
         return _CovariancePrior.of(layout, basis, sds, lkj.values[0] if lkj else LKJ_ETA)
 

@@ -33,6 +33,7 @@ class Traits(NamedTuple):
     doubt: Tensor | None = None  # (r, subjects): the covariance of a subject's scores, as weights on `doubts`
     level_fixed: Tensor | None = None  # (p + 1, subjects): `Weights.reached` turns it into a subject's own part
     level_random: Tensor | None = None  # (q, subjects): a subject's weights on b, less the cohort's
+    level_visits: Tensor | None = None  # (visits, q + w, subjects): weighted terms of b, and those of `between`
     doubts: Tensor | None = None  # (r, k, k)
 
     def select(self, index: Tensor | slice) -> Traits:
@@ -64,3 +65,14 @@ class Traits(NamedTuple):
     def own_level(self, reached: Tensor) -> Tensor | float:
         """The part (chains, subjects) of `level` that the marker's subject-level terms add to the cohort's."""
         return 0.0 if self.level_fixed is None else reached.to(self.level_fixed.dtype) @ self.level_fixed
+
+    def own_weights(self, between: Tensor | None) -> Tensor | None:
+        """A subject's weights on b in `level`, less the cohort's: (q, chains or 1, subjects)."""
+        plain = None if self.level_random is None else self.level_random[:, None]
+        if self.level_visits is None or between is None:
+            return plain
+        random, terms = self.level_visits[:, :, None].split(
+            [self.level_visits.shape[1] - between.shape[1], between.shape[1]], 1
+        )
+        widening = ((terms * between.T.to(terms.dtype)[:, :, None]).sum(1, keepdim=True) / 2).exp() - 1
+        return (random * widening).sum(0) + (0 if plain is None else plain)

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -11,32 +10,19 @@ from torch import Tensor
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.density.pyro_models import PaddedCohort
 from jvtorch.effects.traits import Traits
-from jvtorch.fitting.covariance_design import grid_slots, visit_gaps
 from jvtorch.fitting.effect_means import subject_traits
+from jvtorch.fitting.subjects import WorkingVisits, collapsed_integrator, points_integrator
 from jvtorch.formulas.terms import variables
 from jvtorch.integrals.collapsed import CollapsedIntegrator
-from jvtorch.integrals.collapsed_model import CollapsedModel, Subjects
+from jvtorch.integrals.points.integrator import PointsIntegrator
 from jvtorch.joint.parameters import JointParameters
 from jvtorch.joint.prior import Prior, parse_priors
 from jvtorch.markers.reduction import Floor, SufficientStatistics, reduce_visits
-from jvtorch.markers.series import Rows, pad
+from jvtorch.markers.series import pad
+from jvtorch.markers.visits import Instrument
 from jvtorch.outcomes.parameters import OutcomeParameters
 from jvtorch.parameters.blocks import Labels, Parameter
-
-
-class WorkingVisits(NamedTuple):
-    """A cohort's designs and marker in working units."""
-
-    random: Tensor  # (visits, q)
-    fixed: Tensor  # (visits, p)
-    marker: Tensor  # (visits,)
-
-    @classmethod
-    def of(cls, joint: JointParameters, cohort: Cohort) -> WorkingVisits:
-        """Rescale a cohort."""
-        (basis, origin), unit = joint.marker.mean, joint.marker.unit
-        random = cohort.random @ joint.effects.coefficient_basis / unit
-        return cls(random, cohort.fixed @ basis / unit, (cohort.marker - cohort.fixed @ origin) / unit)
+from jvtorch.runtime.tensors import map_tensors
 
 
 @dataclass(frozen=True)
@@ -53,7 +39,8 @@ class Blueprint:
         """What the parameters are named after."""
         encoding, covariates = self.encoding, self.encoding.effect_covariates
         marker = encoding.fixed.names, encoding.variance.names, self.joint.layout.names
-        return Labels(*marker, covariates.names if covariates else (), encoding.outcome_levels)
+        between = encoding.between.names if encoding.between else ()
+        return Labels(*marker, covariates.names if covariates else (), encoding.outcome_levels, between)
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -85,42 +72,21 @@ class Blueprint:
         """What a cohort's covariates say of its subjects' effects."""
         return subject_traits(self.encoding, cohort, self.joint)
 
-    def integrator(self, cohort: Cohort, statistics: SufficientStatistics | None = None) -> CollapsedIntegrator:
-        """For any cohort, whose visits may have been reduced already."""
-        joint, outcome, traits = self.joint, self.joint.outcome, self.traits(cohort)
-        statistics = statistics or reduce_visits(*WorkingVisits.of(joint, cohort), cohort.counts)
-        floor, floored = self.floor.under(statistics, float(joint.marker.unit))
-        if not joint.layout.random_variance:  # one subject cannot pull a shared variance to zero
-            floor, floored = 0 * floor, 0
-        if "level" not in variables(self.encoding.model.outcome_terms):  # fewer kinds of kernel to compile
-            traits = traits._replace(level_fixed=None, level_random=None)
-        observations, keeps_rows = cohort.observations, joint.residuals.size or cohort.variance.shape[1] > 1
-        subjects = Subjects(
-            self._rows(cohort) if keeps_rows else statistics.triangles,
-            cohort.counts.double(),
-            floor,
-            outcome.family.observe(observations.harmless()),
-            observations.known.double(),
-            outcome.standardise(cohort.covariates).T.contiguous(),
-            traits,
-        )
-        return CollapsedIntegrator(
-            CollapsedModel(joint, None if keeps_rows else statistics.within_basis), subjects, floored
-        )
+    def instrument(self, limits: Tensor | None) -> Instrument:
+        """For visits with these limits."""
+        return Instrument(self.joint.curve, limits, self.floor.rounding)
 
-    def _rows(self, cohort: Cohort) -> Rows:
-        residuals, time, working = (
-            self.joint.residuals,
-            str(self.encoding.model.time),
-            WorkingVisits.of(self.joint, cohort),
-        )
-        variance = (
-            (cohort.variance @ self.joint.marker.log_variance.basis)[:, 1:] if cohort.variance.shape[1] > 1 else None
-        )
-        gaps = visit_gaps(cohort, time) / residuals.gap if residuals.size else None
-        slots = grid_slots(residuals, cohort.tables.visits[time]) if residuals.grid else None
-        fixed, starts = torch.column_stack([working.fixed, working.marker]), cohort.counts.cumsum(0) - cohort.counts
-        return Rows(working.random, fixed, variance, gaps if slots is None else None, slots, starts, cohort.counts)
+    def integrator(
+        self, cohort: Cohort, statistics: SufficientStatistics | None = None, by_points: bool = False
+    ) -> CollapsedIntegrator | PointsIntegrator:
+        """For any cohort, whose visits may have been reduced already. It is the collapsed one wherever that applies."""
+        joint, model, traits = self.joint, self.encoding.model, self.traits(cohort)
+        if "level" not in variables(model.outcome_terms):  # fewer kinds of kernel to compile
+            traits = traits._replace(level_fixed=None, level_random=None, level_visits=None)
+        statistics = statistics or reduce_visits(*WorkingVisits.of(joint, cohort), cohort.counts)
+        if by_points or model.beyond_normal:
+            return points_integrator(joint, model, cohort, traits, statistics, self.floor)
+        return collapsed_integrator(joint, model, cohort, traits, statistics, self.floor)
 
     def padded(self, cohort: Cohort, blocks: Iterable[Tensor]) -> Iterator[PaddedCohort]:
         """Blocks of a cohort's subjects, as the full Pyro model takes them."""
@@ -132,7 +98,15 @@ class Blueprint:
         if self.joint.residuals.size:
             time = torch.tensor(cohort.tables.visits[self.encoding.model.time].to_numpy())
         for block in blocks:
-            long = cohort.fixed, cohort.random, cohort.variance, time, cohort.marker
-            visits, masks = zip(*(pad(rows, starts[block], cohort.counts[block]) for rows in long), strict=True)
+            gather = partial(_gather, starts[block], cohort.counts[block])
+            (marker, mask), designs = (
+                pad(cohort.marker, starts[block], cohort.counts[block]),
+                map_tensors(gather, cohort.visit_designs),
+            )
+            instrument = self.instrument(map_tensors(gather, cohort.limits))
             own = self.joint.outcome.standardise(cohort.covariates[block]), traits.select(block)
-            yield PaddedCohort._make([masks[0], *visits, *own, cohort.observations.select(block)])
+            yield PaddedCohort(mask, designs, instrument, gather(time), marker, *own, cohort.observations.select(block))
+
+
+def _gather(starts: Tensor, counts: Tensor, rows: Tensor) -> Tensor:
+    return pad(rows, starts, counts)[0]

@@ -13,6 +13,7 @@ from jvtorch.values import columns
 
 MAX_GRID = 20
 LEAST_GAP = 0.01  # below this, the correlation one unit of time apart would underflow
+EVEN_GAPS = 1e-3  # visits are evenly spaced if every gap is this close to a multiple of the median one
 FIRST_VISITS = 20_000
 
 
@@ -25,12 +26,13 @@ def learn_residuals(encoding: Encoding, cohort: Cohort) -> Residuals:
     if not gaps.any():
         raise InputError(f"residual={kind!r} needs subjects with more than one visit.")
     if kind == "ar1":
-        if (gap := float(gaps[gaps > 0].median())) < LEAST_GAP:
+        if (gap := float(gaps[gaps > 0].median())) < LEAST_GAP and not encoding.model.random_inertia:
             raise InputError(
                 f"residual_corr is the correlation one unit of {name} apart, but visits are {gap:.2g} apart. "
                 f"Give {name} in smaller units."
             )
-        return Residuals(kind, gap=gap)
+        is_even = bool(((gaps / gap - (gaps / gap).round()).abs() < EVEN_GAPS).all()) and gaps[gaps > 0].min() > gap / 2
+        return Residuals(kind, gap=gap, inertia=("signed" if is_even else "positive") * encoding.model.random_inertia)
     grid = np.unique(cohort.tables.visits[name])
     grid = grid[np.diff(grid, prepend=-np.inf) > 1e-9 * np.ptp(grid)]
     if len(grid) > MAX_GRID:

@@ -30,14 +30,20 @@ def learn_shifts(
     if encoding.model.effect_covariates is not None:
         orthonormal_basis(root.T, list(range(size)), covariates.names, "effect_covariates")
     columns = torch.from_numpy(covariates.whiten(cohort.effect_covariates.numpy()).scores) @ root.T
-    intercept = cohort.variance[:, : layout.random_variance]
+    of_variance = torch.cat([cohort.variance[:, : layout.random_variance], cohort.own_variance], 1)
     of_b, b_basis, b_carry = _free_pairs(cohort.fixed, fixed_basis, cohort.random, 1 / unit, columns, cohort.owner)
-    of_u, u_basis, u_carry = _free_pairs(cohort.variance, variance_basis, intercept, 1.0, columns, cohort.owner)
-    places = torch.tensor([*of_b, *(layout.log_variance * size + place for place in of_u)], dtype=torch.long)
+    of_u, u_basis, u_carry = _free_pairs(cohort.variance, variance_basis, of_variance, 1.0, columns, cohort.owner)
+    places = [*of_b, *(layout.log_variance * size + place for place in of_u)]
     basis, carry = torch.block_diag(b_basis, u_basis), torch.block_diag(b_carry, u_carry)
-    to_working = torch.block_diag(effects.coefficient_basis.inverse(), zeros(1, 1) + 1)
-    loadings = torch.einsum("gf,eg,gk->fek", basis, to_working[:, places // size], root[places % size])
-    return Shifts(tuple(divmod(place, size) for place in places.tolist()), basis, loadings, carry)
+    if layout.inertia:
+        ones = cohort.variance[:, :1]
+        free, own_basis, _ = _free_pairs(ones, unit.new_ones(1, 1), ones, 1.0, columns, cohort.owner)
+        places += [layout.further["inertia"] * size + place for place in free]
+        basis, carry = torch.block_diag(basis, own_basis), torch.nn.functional.pad(carry, (0, len(free)))
+    to_working = (effects.basis + (effects.basis == 0).all(1).diag()).inverse()
+    owners, terms = (torch.tensor([divmod(place, size) for place in places], dtype=torch.long).view(-1, 2)).T
+    loadings = torch.einsum("gf,eg,gk->fek", basis, to_working[:, owners], root[terms])
+    return Shifts(tuple(divmod(place, size) for place in places), basis, loadings, carry)
 
 
 def _free_pairs(
@@ -99,4 +105,10 @@ def subject_traits(encoding: Encoding, cohort: Cohort, joint: JointParameters) -
             level_fixed=torch.cat([-fixed @ joint.marker.mean.basis, fixed @ joint.marker.mean.origin[:, None]], 1).T,
             level_random=(random @ joint.effects.coefficient_basis).T if joint.average.own_random else None,
         )
+    if encoding.between and encoding.average_visit and joint.between:
+        average, own = encoding.average_visit, cohort.tables.traits
+        random = torch.from_numpy(average.rows(encoding.random, own) * np.reshape(average.weights, (-1, 1, 1)))
+        between = torch.from_numpy(average.rows(encoding.between.design, own)[..., 1:] - encoding.between.centre)
+        rows = torch.cat([random @ joint.effects.coefficient_basis, between @ joint.between.basis], 2)
+        traits = traits._replace(level_visits=rows.nan_to_num(0).mT)
     return traits.select(slice(None))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from jvtorch.density.renewed import PointsState
 from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.options import Options
 from jvtorch.formulas.specification import Specification
@@ -33,6 +34,7 @@ class Checkpoint:
     quadrature_error: float
     modes: int
     state: State
+    points: PointsState | None = None
 
 
 class Keeper:

@@ -11,6 +11,7 @@ from jvtorch.errors import InputError, require_known
 # Every draw is kept in memory. At this many, Monte Carlo error is 0.3% of an SD.
 MOST_DRAWS = 100_000  # per chain
 MOST_TOTAL_DRAWS = 64 * MOST_DRAWS  # a default run has up to 64 chains
+POINTS = (4, 8, 16, 32, 64, 128, 256)
 MOST_SEED = 2**63 - 1
 
 
@@ -35,6 +36,7 @@ class Options:
     checkpoint_every: float = 10.0
     max_time: float | None = None
     progress: bool = True
+    points: int | None = None
 
     def __post_init__(self) -> None:
         require_known("method", [self.method], ("hmc", "svi", "ml"))
@@ -48,6 +50,8 @@ class Options:
                 raise InputError(f"`{name}` is a number of seconds; it is {seconds!r}.")
         if not isinstance(self.compile, bool | None) or not isinstance(self.progress, bool):
             raise InputError("`compile` and `progress` are true or false.")
+        if self.points is not None and not (isinstance(self.points, int) and self.points in POINTS):
+            raise InputError(f"`points` is one of {', '.join(map(str, POINTS))}; it is {self.points!r}.")
         if not isinstance(self.checkpoint, str | os.PathLike | None):
             raise InputError(f"`checkpoint` is the path of a file; it is {self.checkpoint!r}.")
         if self.max_time is not None and self.checkpoint is None:

@@ -7,38 +7,46 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.data.cohort import Centred, Cohort, Encoding
 from jvtorch.data.plausibility.variance import require_variance
-from jvtorch.density.posterior import Posterior
+from jvtorch.density.renewed import posterior_of
 from jvtorch.effects.covariance import EffectCovariance
 from jvtorch.effects.layout import EffectLayout
 from jvtorch.effects.traits import Traits
 from jvtorch.errors import InputError
-from jvtorch.fitting.blueprint import Blueprint, WorkingVisits
+from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.covariance_design import covariances_identify, learn_residuals
 from jvtorch.fitting.effect_means import average_designs, learn_shifts
+from jvtorch.fitting.subjects import WorkingVisits
 from jvtorch.formulas.design import Design
 from jvtorch.formulas.latent import choose_knots
-from jvtorch.inference.mode import find_mode
+from jvtorch.inference.mode import find_mode, head_start
 from jvtorch.integrals.collapsed import CollapsedIntegrator
-from jvtorch.integrals.draws import draw_deviations
-from jvtorch.integrals.quadrature import stretched_rule
+from jvtorch.integrals.points.integrator import PointsIntegrator
 from jvtorch.joint.parameters import JointParameters
 from jvtorch.joint.prior import Prior
 from jvtorch.joint.scaling import orthonormal_basis, population_design, recentring
 from jvtorch.joint.spread import population_spread
+from jvtorch.markers.between import BetweenVariance
 from jvtorch.markers.coefficients import MarkerCoefficients
+from jvtorch.markers.curves import RisingCurve
+from jvtorch.markers.ordinal import RatingScale
 from jvtorch.markers.reduction import Floor, SufficientStatistics, reduce_visits
+from jvtorch.markers.table import DISTRIBUTIONS
+from jvtorch.markers.transform import SplineTransform
 from jvtorch.outcomes.base import Family
 from jvtorch.outcomes.parameters import OutcomeParameters
 from jvtorch.parameters.blocks import Affine, Population
 
 PILOT_SUBJECTS = 3000
+PILOT_VISITS, LEAST_PILOT_SUBJECTS = 4000, 300  # for points, which cost more
 MOST_CURVED_AXES = 4
 LONGEST_SAMPLED = 500  # visits
 
 
-def marker_parameters(encoding: Encoding, cohort: Cohort, marker: Tensor | None) -> JointParameters:
+def marker_parameters(
+    encoding: Encoding, cohort: Cohort, marker: Tensor | None, curve: RisingCurve | None
+) -> JointParameters:
     """The working units of the marker model alone. Without a `marker`, as for a simulation, its unit is 1."""
     model, root, unit = encoding.model, math.sqrt(len(cohort.fixed)), cohort.fixed.new_ones(())
     if marker is not None and not (unit := marker.std(correction=len(marker) > 1)) > 1e-12 * marker.abs().max():
@@ -50,18 +58,54 @@ def marker_parameters(encoding: Encoding, cohort: Cohort, marker: Tensor | None)
     variance_basis = _orthonormal(encoding.variance, cohort.variance / root, "variance")
     marker = unit.new_zeros(len(cohort.fixed)) if marker is None else marker
     fitted, flat = torch.stack([marker, marker.mean().expand_as(marker)]) @ (cohort.fixed @ fixed_basis) / len(marker)
-    twins = fitted.new_zeros(cohort.random.shape[1], len(fitted))
-    for row, column in zip(twins, cohort.random.T, strict=True):
-        row[:] = (cohort.fixed == column[:, None]).all(0)
-    layout = EffectLayout(len(twins), model.random_variance, model.correlate, () in model.random_terms)
-    effects = EffectCovariance(
-        layout, torch.block_diag(random_basis * unit, unit.new_full((1, 1), model.random_variance))
-    )
+    twins, residuals = _twins(cohort.random, cohort.fixed), learn_residuals(encoding, cohort)
+    slope_basis = _centred_basis(encoding.own_variance, cohort.own_variance / root, "random_variance")
+    if model.correlate != "all":
+        slope_basis = (root / cohort.own_variance.norm(dim=0)).diag()
+    has_variance, has_intercept = bool(model.random_variance), () in model.random_terms
+    layout = EffectLayout(len(twins), has_variance, model.correlate, has_intercept, len(slope_basis), residuals.inertia)
+    basis = torch.eye(layout.size, dtype=torch.float64)
+    basis[layout.coefficients, layout.coefficients] = random_basis * unit
+    basis[layout.log_variance, layout.log_variance] = has_variance
+    basis[layout.variance_slopes, layout.variance_slopes] = slope_basis
+    effects = EffectCovariance(layout, basis)
     mean = Affine(fixed_basis * unit, fixed_basis @ fitted)
     log_variance = Affine(variance_basis, 2 * unit.log() * (torch.arange(len(variance_basis)) == 0))
     shifts = learn_shifts(encoding, cohort, effects, fixed_basis, variance_basis, unit)
     coefficients = MarkerCoefficients(mean, log_variance, shifts, (flat - fitted) / unit)
-    return JointParameters(coefficients, effects, learn_residuals(encoding, cohort), twins, average_designs(cohort))
+    between_basis = _centred_basis(encoding.between, cohort.between / root, "between_variance")
+    return JointParameters(
+        *(coefficients, effects, residuals, twins, average_designs(cohort)),
+        distribution=DISTRIBUTIONS[model.distribution](),
+        curve=curve,
+        between=encoding.between and BetweenVariance(between_basis),
+        variance_twins=_twins(cohort.own_variance, cohort.variance - cohort.variance.mean(0))
+        if layout.slopes
+        else None,
+    )
+
+
+def _twins(own: Tensor, shared: Tensor) -> Tensor:
+    """1 where a column of the subject's own design is one of the population's too, (own, shared)."""
+    twins = own.new_zeros(own.shape[1], shared.shape[1])
+    for row, column in zip(twins, own.T, strict=True):
+        row[:] = (shared - column[:, None]).abs().amax(0) <= 1e-12 * column.abs().max()
+    return twins
+
+
+def _centred_basis(design: Centred | None, matrix: Tensor, role: str) -> Tensor:
+    return (
+        orthonormal_basis(matrix, list(range(matrix.shape[1])), design.names, role)
+        if design
+        else matrix.new_zeros(0, 0)
+    )
+
+
+def learn_curve(encoding: Encoding, cohort: Cohort) -> RisingCurve | None:
+    """The rating scale or the transform, if the model has one."""
+    if encoding.model.distribution == "ordinal":
+        return RatingScale.learn(cohort.marker, encoding.marker.names[0])
+    return SplineTransform.learn(cohort.marker, cohort.tables.owner) if encoding.model.transform else None
 
 
 def _orthonormal(design: Design, matrix: Tensor, role: str) -> Tensor:
@@ -73,7 +117,11 @@ def _orthonormal(design: Design, matrix: Tensor, role: str) -> Tensor:
 def _marker_blueprint(encoding: Encoding, cohort: Cohort) -> tuple[Blueprint, SufficientStatistics]:
     model = encoding.model
     require_variance(model, cohort)
-    joint = marker_parameters(encoding, cohort, cohort.marker)
+    if cohort.limits is not None and (cohort.marker[:, None] == cohort.limits).any(1).all():
+        raise InputError(
+            f"Every value of {encoding.marker.names[0]} is at or beyond `limits`, which are in its column's units."
+        )
+    joint = marker_parameters(encoding, cohort, cohort.marker, learn_curve(encoding, cohort))
     statistics = reduce_visits(*WorkingVisits.of(joint, cohort), cohort.counts)
     floor = Floor.learn(cohort.marker, model.rounding, statistics)
     weak = bool(joint.residuals.size or not model.random_variance)
@@ -99,7 +147,7 @@ class MarkerMode(NamedTuple):
 
     blueprint: Blueprint
     statistics: SufficientStatistics
-    integrator: CollapsedIntegrator
+    integrator: CollapsedIntegrator | PointsIntegrator
     sample: Tensor  # the subjects that it used
     position: Tensor  # (dimension,)
     population: Population
@@ -115,23 +163,30 @@ def fit_marker(encoding: Encoding, cohort: Cohort, most_subjects: int) -> Marker
         cohort.counts.nonzero()[:, 0],
     )
     sample = measured[:: math.ceil(len(measured) / most_subjects)]
-    posterior = Posterior(integrator.select(sample), Prior.build({}, joint, blueprint.labels), torch.device("cpu"))
-    position = find_mode(posterior, joint.start()).approximation.centre
+    posterior = posterior_of(integrator.select(sample), Prior.build({}, joint, blueprint.labels), torch.device("cpu"))
+    start = head_start(posterior, joint.start()) if encoding.model.beyond_normal else joint.start()
+    position = find_mode(posterior, start).approximation.centre
     population = joint.constrain(position[None])[0]
     return MarkerMode(
         blueprint, statistics, integrator, sample, position, population, float(posterior.likelihood(population))
     )
 
 
-def prepare(encoding: Encoding, cohort: Cohort) -> tuple[Blueprint, CollapsedIntegrator, Tensor]:
+def prepare(
+    encoding: Encoding, cohort: Cohort, by_points: bool = False
+) -> tuple[Blueprint, CollapsedIntegrator | PointsIntegrator, Tensor]:
     """The blueprint, its integrator for the cohort, and a position to start from."""
-    if encoding.covariates is None:
+    most_subjects = PILOT_SUBJECTS
+    if encoding.model.beyond_normal:
+        most_subjects = max(LEAST_PILOT_SUBJECTS, PILOT_VISITS * len(cohort.counts) // len(cohort.marker))
+    if encoding.covariates is None and (not encoding.model.beyond_normal or len(cohort.counts) <= most_subjects):
         blueprint, statistics = _marker_blueprint(encoding, cohort)
-        return blueprint, blueprint.integrator(cohort, statistics), blueprint.joint.start()
-    pilot = fit_marker(encoding, cohort, PILOT_SUBJECTS)
-    blueprint = pilot.blueprint.with_outcome(scale_outcome(pilot, cohort))
-    integrator = blueprint.integrator(cohort, pilot.statistics)
-    if (curved := integrator.model.kind().curved) and len(curved.axes) > MOST_CURVED_AXES:
+        return blueprint, blueprint.integrator(cohort, statistics, by_points), blueprint.joint.start()
+    pilot = fit_marker(encoding, cohort, most_subjects)
+    blueprint = pilot.blueprint.with_outcome(scale_outcome(pilot, cohort)) if encoding.covariates else pilot.blueprint
+    integrator = blueprint.integrator(cohort, pilot.statistics, by_points)
+    curved = integrator.model.kind().curved if isinstance(integrator, CollapsedIntegrator) else None
+    if curved and len(curved.axes) > MOST_CURVED_AXES:
         raise InputError(
             f"The outcome bends along {len(curved.axes)} of the subject's coefficients, and the limit is "
             f"{MOST_CURVED_AXES}: each one multiplies the integral's work. Keep the curves that matter, or with a "
@@ -170,9 +225,9 @@ def scale_outcome(marker: MarkerMode, cohort: Cohort, knots: dict[str, list[floa
     # Draws of a subject's coefficients differ by what its marker leaves unknown.
     counts = cohort.counts[marker.sample]
     sample = marker.sample[counts <= counts.median().clamp(min=LONGEST_SAMPLED)]
-    few, rule = marker.integrator.select(sample), stretched_rule(11, 2, torch.float64)
-    deviations = draw_deviations(few.integrand(pilot), rule, 16, torch.Generator().manual_seed(0))
-    latents = joint.latents(pilot, joint.centre(pilot) + deviations @ joint.effects.basis.T, few.traits)[0]
+    few = marker.integrator.select(sample)
+    effects = torch.from_numpy(few.map_effects(lambda _, each: each[0].transpose(0, 1), pilot, 16, False))
+    latents = joint.latents(pilot, effects.transpose(0, 1)[None], few.traits)[0]
     latents[..., joint.layout.log_variance] = centre[joint.layout.log_variance]
     design = predictor.design(latents, covariates[sample]) @ basis
     unknown = (design - design.mean(0)).flatten(0, 1)

@@ -14,7 +14,6 @@ from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.wald import Maximum
 from jvtorch.inference.diagnostics import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, chain_diagnostics
 from jvtorch.integrals.base import Integrator, Quadrature
-from jvtorch.integrals.checked import TOLERANCE
 from jvtorch.joint.spread import Spread, population_spread
 from jvtorch.outcomes.parameters import OutcomePrior
 from jvtorch.parameters.blocks import Population
@@ -37,6 +36,7 @@ class DataUsed:
     date_columns: list[str]
     fingerprint: dict[str, str]  # a digest of each column as used
     subjects_left_out: dict[str, int] = field(default_factory=dict)  # altogether, by cause
+    censored: int = 0  # visits
 
     @classmethod
     def count(cls, encoding: Encoding, cohort: Cohort, floored: int) -> DataUsed:
@@ -56,6 +56,7 @@ class DataUsed:
             date_columns=tables.date_columns,
             fingerprint=tables.fingerprint(),
             subjects_left_out=tables.subjects_left_out,
+            censored=0 if cohort.limits is None else int((cohort.marker[:, None] == cohort.limits).sum()),
         )
 
 
@@ -99,9 +100,10 @@ class Result:
 
     def integrator(self, cohort: Cohort) -> Integrator:
         """For any cohort, with rules in g and b a little finer than the fit needed."""
-        return self.blueprint.integrator(cohort)._replace(
-            rule=self.run.rule._replace(fineness=self.run.rule.fineness + 4)
-        )
+        integrator, rule = self.blueprint.integrator(cohort), self.run.rule
+        if integrator.rule.by_points != rule.by_points:  # points that were only asked for
+            return integrator
+        return integrator._replace(rule=rule._replace(fineness=rule.fineness + 4 * (not rule.by_points)))
 
     def population(self, count: int | None = None) -> Population:
         """All the draws, or up to `count` of them spread evenly, in working units."""
@@ -143,9 +145,9 @@ class Result:
     def problems(self) -> list[str]:
         """Each reason not to rely on the estimates. None means converged."""
         found = {"hmc": self._hmc_problems, "svi": self._svi_problems, "ml": self._ml_problems}[self.run.method]()
-        if self.run.settled and not self.run.quadrature_error <= TOLERANCE:
+        if self.run.settled and not self.run.quadrature_error <= self.run.rule.tolerance:
             found.append(
-                f"the integral over subjects is inexact even with {self.run.rule.nodes} nodes "
+                f"the integral over subjects is inexact even with {self.run.rule.nodes} {'points' if self.run.rule.by_points else 'nodes'} "
                 f"(error {self.run.quadrature_error:.2g}); "
                 "look for gross outliers in the marker, or for very vague priors"
             )

@@ -14,7 +14,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from jvtorch.data.cohort import Cohort, Encoding
-from jvtorch.density.posterior import Posterior
+from jvtorch.density.posterior import Density
+from jvtorch.density.renewed import PointsPosterior, posterior_of
 from jvtorch.effects.traits import Traits
 from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.keeper import Checkpoint, Keeper, State
@@ -23,11 +24,12 @@ from jvtorch.fitting.pilot import prepare
 from jvtorch.fitting.result import DataUsed, Result, RunRecord
 from jvtorch.fitting.wald import Maximum, describe_maximum
 from jvtorch.inference.importance import draw_approximation
-from jvtorch.inference.maximum import MaximumState, run_maximum
+from jvtorch.inference.maximum import MaximumState, nearby, run_maximum
 from jvtorch.inference.mode import find_mode, find_modes, head_start
 from jvtorch.inference.sampler import SamplerState, run_sampler, start_sampler
 from jvtorch.inference.svi import STAGE_STEPS, VariationalState, run_svi, start_svi
 from jvtorch.integrals.collapsed import CollapsedIntegrator
+from jvtorch.integrals.points.integrator import PointsIntegrator
 from jvtorch.joint.parameters import JointParameters
 from jvtorch.joint.spread import population_spread
 from jvtorch.runtime.devices import choose_device, isolated
@@ -47,19 +49,25 @@ def fit_cohort(encoding: Encoding, cohort: Cohort, keeper: Keeper) -> tuple[Resu
     with keeper.locked():
         if saved := keeper.load(model, cohort.tables.fingerprint(), device):
             cohort = saved.blueprint.encoding.cohort(cohort.tables)
-            return _run(saved.blueprint, cohort, saved.blueprint.integrator(cohort), saved, keeper), cohort
-        blueprint, integrator, start = prepare(encoding, cohort)
+            integrator = saved.blueprint.integrator(cohort, by_points=saved.rule.by_points)
+            return _run(saved.blueprint, cohort, integrator, saved, keeper), cohort
+        blueprint, integrator, start = prepare(encoding, cohort, keeper.options.points is not None)
         return _run(blueprint, cohort, integrator, start, keeper), cohort
 
 
 @isolated()
 def fit_frozen(blueprint: Blueprint, cohort: Cohort, options: Options) -> Result:
     """Fit a cohort under the units, knots and priors of another."""
-    return _run(blueprint, cohort, blueprint.integrator(cohort), blueprint.joint.start(), Keeper(options))
+    integrator = blueprint.integrator(cohort, by_points=options.points is not None)
+    return _run(blueprint, cohort, integrator, blueprint.joint.start(), Keeper(options))
 
 
 def _run(
-    blueprint: Blueprint, cohort: Cohort, integrator: CollapsedIntegrator, origin: Checkpoint | Tensor, keeper: Keeper
+    blueprint: Blueprint,
+    cohort: Cohort,
+    integrator: CollapsedIntegrator | PointsIntegrator,
+    origin: Checkpoint | Tensor,
+    keeper: Keeper,
 ) -> Result:
     """Run from a checkpoint, or afresh from a position near the mode."""
     options, device = keeper.options, choose_device(keeper.options.device)
@@ -68,7 +76,7 @@ def _run(
     announce = partial(tqdm.write, file=sys.stderr) if options.progress else lambda message: None
     prior = blueprint.prior()  # checked even where it plays no part
     settings = {"compile_from": compile_from, "announce": announce, "shared": True}
-    posterior = Posterior(integrator, None if options.method == "ml" else prior, device, **settings)
+    posterior = posterior_of(integrator, None if options.method == "ml" else prior, device, **settings)
     generator = torch.Generator(device)
     if isinstance(origin, Checkpoint):
         seed, modes, state = origin.seed, origin.modes, origin.state
@@ -84,11 +92,23 @@ def _run(
         return run.finish(partial(keeper.drive, snapshot=run.snapshot), bar)
 
 
-def _start(posterior: Posterior, position: Tensor, options: Options, generator: torch.Generator) -> tuple[int, State]:
+def _start(posterior: Density, position: Tensor, options: Options, generator: torch.Generator) -> tuple[int, State]:
     """The number of modes, and the method's first state."""
+    if isinstance(posterior, PointsPosterior):
+        posterior.state.seed, posterior.state.is_pinned = generator.initial_seed(), options.points is not None
+        posterior.likelihood.use_rule(
+            posterior.likelihood.rule._replace(nodes=options.points or posterior.likelihood.rule.nodes)
+        )
+    modes = (
+        [find_mode(posterior, head_start(posterior, position))]
+        if options.method == "ml"
+        else find_modes(posterior, position)
+    )
+    if isinstance(posterior, PointsPosterior) and options.method != "hmc":
+        posterior.refine(nearby(posterior, modes[0].approximation))
+        modes[0] = find_mode(posterior, *modes[0].approximation)
     if options.method == "ml":
-        return 1, MaximumState(find_mode(posterior, head_start(posterior, position)).approximation)
-    modes = find_modes(posterior, position)
+        return 1, MaximumState(modes[0].approximation)
     if options.method == "svi":
         return len(modes), start_svi(posterior, modes[0].approximation, generator)
     return len(modes), start_sampler(posterior, modes, options.chains or _default_chains(posterior), generator)
@@ -101,7 +121,7 @@ class _Run:
     blueprint: Blueprint
     data: DataUsed
     traits: Traits
-    posterior: Posterior
+    posterior: Density
     generator: torch.Generator
     options: Options
     seed: int
@@ -120,6 +140,7 @@ class _Run:
             generator=self.generator.get_state(),
             compile_from=self.posterior.likelihood.compile_from,
             state=self.state,
+            points=self.posterior.snapshot() if isinstance(self.posterior, PointsPosterior) else None,
             **self._common(),
         )
 
@@ -157,7 +178,7 @@ class _Run:
         return self._result(torch.from_numpy(report(position)), statistics, record)
 
 
-def _default_chains(posterior: Posterior) -> int:
+def _default_chains(posterior: Density) -> int:
     """More than the least where they are cheap, since much of a small cohort's gradient is a fixed cost."""
     points = posterior.likelihood.points
     if posterior.device.type == "cpu":
@@ -166,9 +187,11 @@ def _default_chains(posterior: Posterior) -> int:
     return min(MOST_CHAINS, max(LEAST_CHAINS, fitting // LEAST_CHAINS * LEAST_CHAINS))
 
 
-def _restore(saved: Checkpoint, posterior: Posterior, generator: torch.Generator) -> None:
+def _restore(saved: Checkpoint, posterior: Density, generator: torch.Generator) -> None:
     posterior.likelihood.compile_from, posterior.likelihood.error = saved.compile_from, saved.quadrature_error
     posterior.likelihood.use_rule(saved.rule)
+    if isinstance(posterior, PointsPosterior) and saved.points:
+        posterior.restore(saved.points)
     if saved.device == generator.device.type:
         generator.set_state(saved.generator)
     else:  # another kind of generator, seeded so as not to repeat the stream so far

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from jvtorch.density.posterior import Posterior
+from jvtorch.density.posterior import Density
 from jvtorch.inference.target import Gaussian
 from jvtorch.joint.parameters import JointParameters
 from jvtorch.parameters.blocks import CORRELATION, Parameter, Population
@@ -32,7 +32,7 @@ class Maximum:
 
 
 def describe_maximum(
-    target: Posterior, found: Gaussian, parameters: list[Parameter], draws: int
+    target: Density, found: Gaussian, parameters: list[Parameter], draws: int
 ) -> tuple[Maximum, Tensor]:
     """The estimates, and draws (draws, parameters) from their sampling distribution, for all that follows a fit."""
     joint, (names, supports, _) = map_tensors(Tensor.cpu, target.joint), zip(*parameters, strict=True)
@@ -84,7 +84,7 @@ def describe_maximum(
     return maximum, joint.report(_draw(joint, position, root, draws))
 
 
-def _is_separated(target: Posterior, position: Tensor) -> bool:
+def _is_separated(target: Density, position: Tensor) -> bool:
     """Whether the outcome's coefficients are huge, and could all be larger still. Curvature can miss that ridge."""
     population = target.joint.constrain(position[None])[0]
     if population.outcome.norm() < HUGE_OUTCOME:

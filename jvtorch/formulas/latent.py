@@ -20,7 +20,7 @@ SAMPLE_POINTS = 2048
 
 def is_latent_factor(factor: Factor) -> bool:
     """Whether a factor reads any of the subject's own effects."""
-    return any(map(is_latent, factor.variables))
+    return bool(factor.further) or any(map(is_latent, factor.variables))
 
 
 def with_placeholders(terms: list[Term]) -> list[Term]:
@@ -49,7 +49,7 @@ def placeholders(terms: list[Term]) -> list[str]:
 def check_latent_terms(terms: list[Term]) -> None:
     """Refuse a function of the subject's effects that cannot be evaluated."""
     for factor in (factor for term in terms for factor in term if is_latent_factor(factor)):
-        if not all(map(is_latent, factor.variables)):
+        if not all(map(is_latent, set(factor.variables) - set(factor.further))):
             raise InputError(f"{factor.text} mixes own effects and columns. Join them by a colon, as in sd:I(1 / age).")
         if factor.function == "rcs":
             check_knots(knot_setting(factor))
@@ -62,7 +62,7 @@ def check_latent_terms(terms: list[Term]) -> None:
 
 
 def _is_affine(factor: Factor) -> bool:
-    return not set(factor.variables) & set(VARIANCE_NAMES) and _degree(factor.tree) <= 1
+    return not set(factor.variables) & {*VARIANCE_NAMES, *factor.further} and _degree(factor.tree) <= 1
 
 
 def bent_names(terms: list[Term]) -> tuple[str, ...]:
@@ -72,7 +72,7 @@ def bent_names(terms: list[Term]) -> tuple[str, ...]:
     for term in latent:
         for factor in [factor for factor in term if not set(factor.variables) <= bent][:-1]:
             bent.update(factor.variables)
-    return tuple(sorted(bent - set(VARIANCE_NAMES)))
+    return tuple(sorted(bent - {*VARIANCE_NAMES, *(name for term in terms for each in term for name in each.further)}))
 
 
 def _degree(node: ast.expr) -> float:
@@ -116,7 +116,8 @@ def choose_knots(terms: list[Term], centre: Tensor, covariance: Tensor, layout: 
     sd = covariance.diagonal().sqrt().clamp(min=1e-150)
     variances, axes = torch.linalg.eigh(covariance / sd.outer(sd))
     scale = sd[:, None] * axes * variances.relu().sqrt()
-    order = torch.tensor([layout.log_variance, *reversed(layout.linear.values())])  # the first's quantiles are exact
+    # The first one's quantiles are exact.
+    order = torch.tensor([layout.log_variance, *reversed(layout.linear.values()), *layout.further.values()])
     root = torch.linalg.qr(scale[order].T).R.T
     root = root * torch.where(root.diagonal() < 0, -1, 1)
     deviations = (torch.special.ndtri(uniforms + 0.5 / SAMPLE_POINTS) @ root.T)[:, order.argsort()]
@@ -125,7 +126,9 @@ def choose_knots(terms: list[Term], centre: Tensor, covariance: Tensor, layout: 
     for factor in (factor for term in terms for factor in term if is_latent_factor(factor)):
         for name in factor.variables:
             if name not in sample:
-                raise InputError(f"The outcome uses {name}, but the random terms give only {', '.join(layout.linear)}.")
+                raise InputError(
+                    f"The outcome uses {name}, but the random terms give only {', '.join(layout.linear | layout.further)}."
+                )
         values = evaluate(_expression(factor), sample).numpy()
         reached = widened | {name: sample[name] for name in VARIANCE_NAMES if name in sample}
         if not evaluate(_expression(factor), reached).isfinite().all() or _divides_by_zero(factor, reached):

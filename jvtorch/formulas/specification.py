@@ -1,15 +1,18 @@
 """A model's arguments, parsed and checked without any data."""
 
 import datetime
+import math
 import numbers
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
 from jvtorch.errors import InputError, require_known
 from jvtorch.formulas.syntax import parse_equation, parse_terms
 from jvtorch.formulas.terms import PICK, VARIANCE_NAMES, Factor, Term, is_latent, source_column, variables
+from jvtorch.markers.table import DISTRIBUTIONS
 from jvtorch.outcomes.base import Family
 from jvtorch.outcomes.table import FAMILIES
 from jvtorch.values.columns import is_iso_date, label
@@ -25,7 +28,7 @@ class Specification:
     outcome: str | None = None
     family: str = "binary"
     variance: str = "1"
-    random_variance: bool = True
+    random_variance: bool | str = True
     correlate: str = "all"
     time: str | Literal[False] | None = None
     residual: str = "independent"
@@ -36,6 +39,11 @@ class Specification:
     levels: Sequence[Any] | None = None
     baseline: str = "spline"
     effect_covariates: str | None = None
+    distribution: str = "normal"
+    limits: Sequence[float | str | None] | None = None
+    transform: str | None = None
+    between_variance: str = "1"
+    random_inertia: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.subject, str) or not (isinstance(self.time, str | None) or self.time is False):
@@ -52,8 +60,7 @@ class Specification:
             raise InputError(f"`until` is a time or the name of a column; it is {self.until!r}.")
         require_known("`residual` option", [self.residual], ("independent", "ar1", "unstructured"))
         require_known("`baseline` option", [self.baseline], ("spline", "weibull"))
-        if not isinstance(self.random_variance, bool):
-            raise InputError(f"`random_variance` is true or false; it is {self.random_variance!r}.")
+        self._check_marker()
         if self.residual != "independent" and not self.time:
             raise InputError(f"residual={self.residual!r} needs the model's `time` column.")
         if () not in self.variance_terms:
@@ -61,7 +68,7 @@ class Specification:
         if not self.marker_terms:
             raise InputError("`marker` needs at least one term on its right side; '1' is a constant mean.")
         on_the_right = [*self.marker_terms, *self.random_terms, *self.variance_terms, *self.outcome_terms]
-        on_the_right += self.effect_terms
+        on_the_right += [*self.effect_terms, *self.own_variance_terms, *self.between_terms]
         for factor in [self.marker_response, *(factor for term in on_the_right for factor in term)]:
             if factor.arguments:
                 place = "the left side" if factor.function == "Surv" else "a term of its own on the right side"
@@ -72,12 +79,12 @@ class Specification:
             for name in ("family", "levels", "baseline"):
                 if getattr(self, name) != getattr(Specification, name):
                     raise InputError(
-                        f"{name}={getattr(self, name)!r} describes the outcome, and this model has none. The marker "
-                        f"is always taken as normal. Give `outcome`, or leave `{name}` out."
+                        f"{name}={getattr(self, name)!r} describes the outcome, and this model has none. Give "
+                        f"`outcome`, or leave `{name}` out. The marker's own is `distribution`."
                     )
         for name in filter(self._follows_from_effects, variables(self.effect_terms)):
             raise InputError(f"`effect_covariates` takes what is known of a subject beforehand, and {name} is not.")
-        if self.effect_terms and self.effect_covariates and not (self.random_terms or self.random_variance):
+        if self.effect_terms and self.effect_covariates and not self.has_effects:
             raise InputError("With random='0' and random_variance=False, `effect_covariates` has no effect to shift.")
         if any(PICK.fullmatch(name) for name in self.visit_variables):
             raise InputError("first() and last() belong in the outcome formula.")
@@ -86,6 +93,32 @@ class Specification:
             raise InputError("`until`, first() and last() need the model's `time` column.")
         named = [*self.visit_variables, *map(source_column, self.subject_variables)]
         require_known("column in `reference`:", self.reference, named)
+
+    def _check_marker(self) -> None:
+        require_known("distribution", [self.distribution], DISTRIBUTIONS)
+        require_known("transform", [self.transform] * (self.transform is not None), ["spline"])
+        if not isinstance(self.random_variance, bool | str):
+            raise InputError(f"`random_variance` is true or false, or a formula; it is {self.random_variance!r}.")
+        if isinstance(self.random_variance, str):
+            if (terms := parse_terms(self.random_variance, "random_variance")) and () not in terms:
+                raise InputError("`random_variance` needs its intercept, the subject's log variance. Leave out the 0.")
+            object.__setattr__(self, "random_variance", self.random_variance if len(terms) > 1 else bool(terms))
+        if not isinstance(self.random_inertia, bool):
+            raise InputError(f"`random_inertia` is true or false; it is {self.random_inertia!r}.")
+        if self.random_inertia and self.residual != "ar1":
+            raise InputError("`random_inertia` is each subject's own serial correlation, so it needs residual='ar1'.")
+        if self.between_terms and not self.random_terms:
+            raise InputError("With random='0' subjects share one curve, so `between_variance` has nothing to widen.")
+        object.__setattr__(self, "limits", _parse_limits(self.limits))
+        if self.distribution == "ordinal" and (self.limits or self.transform):
+            raise InputError(
+                "distribution='ordinal' learns its own ends and spacing, so it takes no `limits` or `transform`."
+            )
+        if self.residual != "independent" and (self.limits or self.distribution == "ordinal"):
+            raise InputError(
+                f"{'`limits`' if self.limits else 'An ordinal marker'} cannot go with residual={self.residual!r}: a "
+                "value known only to lie in a range leaves no residual to carry over."
+            )
 
     def _check_outcome(self) -> None:
         left = self._outcome[0]
@@ -116,13 +149,39 @@ class Specification:
             if not isinstance(self.levels, list | tuple) or len(set(map(label, self.levels))) < len(self.levels):
                 raise InputError(f"`levels` is a list of the outcome's classes, each once; it is {self.levels!r}.")
             object.__setattr__(self, "levels", list(map(label, self.levels)))
-        for name in filter(is_latent, [*left.variables, *variables([tuple(self.offsets)])]):
+        for name in filter(self.is_latent, [*left.variables, *variables([tuple(self.offsets)])]):
             raise InputError(f"{name} is the subject's own effect, so it can only be a predictor.")
         for name in filter(is_latent, variables(self.outcome_terms)):
             if name in VARIANCE_NAMES and not self.random_variance:
                 raise InputError(f"The outcome uses {name}, but with random_variance=False all subjects have the same.")
             if name not in VARIANCE_NAMES and not self.random_terms:
                 raise InputError(f"The outcome uses {name}, but with random='0' subjects have no coefficients.")
+
+    def is_latent(self, name: str) -> bool:
+        """Whether a name in the outcome formula is a subject's own effect. Without their option, u1 and inertia are not."""
+        is_slope = bool(self.own_variance_terms) and re.fullmatch(r"u[1-9]\d?", name) is not None
+        return is_latent(name) or is_slope or (self.random_inertia and name == "inertia")
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether subjects have any of their own."""
+        return bool(self.random_terms or self.random_variance or self.random_inertia)
+
+    @property
+    def beyond_normal(self) -> list[str]:
+        """The arguments in use that rule out the collapsed integral."""
+        names = ("distribution", "limits", "transform", "random_inertia")
+        changed = [name for name in names if getattr(self, name) != getattr(Specification, name)]
+        return (
+            changed
+            + ["between_variance"] * bool(self.between_terms)
+            + ["random_variance"] * bool(self.own_variance_terms)
+        )
+
+    @property
+    def limit_columns(self) -> list[str]:
+        """Those that `limits` names."""
+        return [each for each in self.limits or () if isinstance(each, str)]
 
     @property
     def family_type(self) -> type[Family]:
@@ -144,7 +203,16 @@ class Specification:
 
     @cached_property
     def _outcome(self) -> tuple[Factor | None, list[Term]]:
-        return (None, []) if self.outcome is None else parse_equation(self.outcome, "outcome")
+        if self.outcome is None:
+            return None, []
+
+        def marked(factor: Factor) -> Factor:
+            return replace(
+                factor, further=tuple(name for name in factor.variables if self.is_latent(name) > is_latent(name))
+            )
+
+        left, terms = parse_equation(self.outcome, "outcome")
+        return left, [tuple(map(marked, term)) for term in terms]
 
     @cached_property
     def random_terms(self) -> list[Term]:
@@ -157,6 +225,17 @@ class Specification:
         return parse_terms(self.variance, "variance")
 
     @cached_property
+    def own_variance_terms(self) -> list[Term]:
+        """The terms whose slopes in the log variance vary by subject."""
+        is_formula = isinstance(self.random_variance, str)
+        return list(filter(None, parse_terms(str(self.random_variance), "random_variance"))) if is_formula else []
+
+    @cached_property
+    def between_terms(self) -> list[Term]:
+        """The terms of the log variance between subjects, without an intercept."""
+        return list(filter(None, parse_terms(self.between_variance, "between_variance")))
+
+    @cached_property
     def effect_terms(self) -> list[Term]:
         """The terms that the effects' means depend on, without an intercept.
 
@@ -165,15 +244,15 @@ class Specification:
         if self.effect_covariates is not None:
             return list(filter(None, parse_terms(self.effect_covariates, "effect_covariates")))
         terms: list[Term] = []
-        for term in sorted(self.outcome_terms, key=lambda term: any(map(is_latent, variables([term])))):
+        for term in sorted(self.outcome_terms, key=lambda term: any(map(self.is_latent, variables([term])))):
             part = tuple(factor for factor in term if not any(map(self._follows_from_effects, factor.variables)))
             if part and (part == term or not set(variables([part])) <= set(variables(terms))):
                 terms.append(part)
-        return terms if self.random_terms or self.random_variance else []
+        return terms if self.has_effects else []
 
     def _follows_from_effects(self, name: str) -> bool:
         event = self.outcome_response.variables if self.outcome_response else []
-        return is_latent(name) or source_column(name) in [self.marker_response.variables[0], *event]
+        return self.is_latent(name) or source_column(name) in [self.marker_response.variables[0], *event]
 
     @property
     def marker_response(self) -> Factor:
@@ -224,15 +303,20 @@ class Specification:
         return list(dict.fromkeys([*self.marker_response.variables, *self.marker_predictors]))
 
     @property
+    def spread_terms(self) -> list[Term]:
+        """The terms of the variances within and between subjects."""
+        return [*self.variance_terms, *self.own_variance_terms, *self.between_terms]
+
+    @property
     def marker_predictors(self) -> list[str]:
         """The columns that a visit's distribution depends on."""
-        names = variables([*self.marker_terms, *self.random_terms, *self.variance_terms])
+        names = variables([*self.marker_terms, *self.random_terms, *self.spread_terms])
         return list(dict.fromkeys([*names, *[str(self.time)] * (self.residual != "independent")]))
 
     @property
     def covariates(self) -> list[str]:
         """The observed predictors of the outcome, offsets included."""
-        return [name for name in variables([*self.outcome_terms, tuple(self.offsets)]) if not is_latent(name)]
+        return [name for name in variables([*self.outcome_terms, tuple(self.offsets)]) if not self.is_latent(name)]
 
     @property
     def response_variables(self) -> list[str]:
@@ -263,3 +347,18 @@ class Specified(Protocol):
 
 def _is_offset(term: Term) -> bool:
     return len(term) == 1 and term[0].function == "offset"
+
+
+def _parse_limits(limits: Any) -> list[float | str | None] | None:
+    """An infinite limit is none, which is how a config says so."""
+    if limits is None:
+        return None
+    is_pair = isinstance(limits, list | tuple) and len(limits) == 2
+    if not is_pair or any(not isinstance(each, numbers.Real | str | None) or isinstance(each, bool) for each in limits):
+        raise InputError(f"`limits` is (low, high), each a number, a column or None; it is {limits!r}.")
+    low, high = (each if isinstance(each, str | None) else float(each) for each in limits)
+    least, most = (each if isinstance(each, float) else end for each, end in ((low, -math.inf), (high, math.inf)))
+    if not least < most:
+        raise InputError(f"`limits` is (low, high), with the low one below the high one; it is {limits!r}.")
+    pair = [None if each in (-math.inf, math.inf) else each for each in (low, high)]
+    return None if pair == [None, None] else pair

@@ -29,6 +29,7 @@ class Factor:
     arguments: tuple[Factor, ...] = ()  # of Surv() and offset()
     # Factors, and what is wrong with the formula if the data show them all to be measurements.
     doubts: tuple[tuple[Term, str], ...] = field(default=(), compare=False)
+    further: tuple[str, ...] = field(default=(), compare=False)  # its variables that are u1, u2, ... or inertia
 
     @cached_property
     def variables(self) -> list[str]:

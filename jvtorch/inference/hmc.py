@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jvtorch.inference.target import Target, normal_noise, uniform_noise
+from jvtorch.inference.target import Renewing, Target, normal_noise, uniform_noise
 from jvtorch.inference.transport import Transport
 
 STEP_JITTER = 0.25
@@ -53,6 +53,10 @@ class Dynamics(NamedTuple):
         """Evaluate the target at positions."""
         return self.at(self.transport.inverse(position)[0])
 
+    def of_chains(self, chains: Tensor) -> Dynamics:
+        """For a batch of only these chains."""
+        return self._replace(target=self.target.of_chains(chains)) if isinstance(self.target, Renewing) else self
+
     def integrate(self, point: Point, momentum: Tensor, step: Tensor, steps: int) -> tuple[Point, Tensor]:
         """Take `steps` steps of size `step` (chains, 1). Returns the end point and momentum.
 
@@ -92,14 +96,14 @@ class Dynamics(NamedTuple):
             failed = (error.abs() > RETRY_ERROR).nonzero()[:, 0]
             if len(failed) == 0:
                 break
-            retried, final, error[failed] = self.attempt(
+            retried, final, error[failed] = self.of_chains(failed).attempt(
                 point.select(failed), momentum[failed], step[failed], steps, level
             )
             end = Point(*(field.index_copy(0, failed, new) for field, new in zip(end, retried, strict=True)))
             settled = (error[failed].abs() <= RETRY_ERROR) | (level == retries)
             if settled.any():
                 for coarser in range(level):
-                    back = self.attempt(
+                    back = self.of_chains(failed[settled]).attempt(
                         retried.select(settled), -final[settled], step[failed[settled]], steps, coarser
                     )[2]
                     reversible[failed[settled]] &= back.abs() > RETRY_ERROR

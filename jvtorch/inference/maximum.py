@@ -29,11 +29,11 @@ def run_maximum(target: Target, state: MaximumState) -> Iterator[None]:
         mode = find_mode(target, *state.approximation, search=EXACT)
         state.approximation, state.rounds = mode.approximation, state.rounds + 1
         if mode.reached:
-            state.settled = not target.refine(_nearby(target, mode.approximation), QUADRATURE_MARGIN)
+            state.settled = not target.refine(nearby(target, mode.approximation), QUADRATURE_MARGIN)
         yield
 
 
-def _nearby(target: Target, approximation: Gaussian) -> Tensor:
+def nearby(target: Target, approximation: Gaussian) -> Tensor:
     """Points about a standard error away, but not far along a flat direction."""
     directions, lengths, _ = torch.linalg.svd(approximation.scale)
     noise = normal_noise(torch.Generator(target.device).manual_seed(0), 6, target.dimension)

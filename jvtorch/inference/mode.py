@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jvtorch.errors import InputError
-from jvtorch.inference.target import Gaussian, Target
+from jvtorch.inference.target import Gaussian, Renewing, Target
 
 REFRESH_EVERY = 15  # iterations between fresh Hessians, since BFGS learns a changing curvature slowly
 LONGEST_STEP = 2.0
@@ -27,7 +27,8 @@ class Search(NamedTuple):
     iterations: int = 300
 
 
-ROUGH = Search()
+ROUGH, GLANCING = Search(), Search(tolerance=1.0, iterations=12)
+SETTLING_ROUNDS, SETTLED_MOVE = 10, 0.3
 
 
 class Mode(NamedTuple):
@@ -44,12 +45,22 @@ class Mode(NamedTuple):
 
 
 def head_start(target: Target, start: Tensor) -> Tensor:
-    """For a large cohort, the mode of one minibatch, from which a few Newton steps on everyone are enough."""
-    if target.batches < HEAD_START_BATCHES:
-        return start
+    """A position near the mode. Points serve only nearby, so they and the position are moved in turn."""
+    if not isinstance(target, Renewing):
+        return _on_one_batch(target, start) if target.batches >= HEAD_START_BATCHES else start
+    for _ in range(SETTLING_ROUNDS):
+        target.centre_on(last := start)
+        start = _on_one_batch(target, start, GLANCING)
+        if (start - last).abs().max() < SETTLED_MOVE:
+            break
+    return start
+
+
+def _on_one_batch(target: Target, start: Tensor, search: Search = ROUGH) -> Tensor:
+    """The mode of one minibatch, from which a few Newton steps on everyone are enough."""
     share = SimpleNamespace(dimension=target.dimension, size=target.size // target.batches)
     share.value_and_gradient = partial(target.value_and_gradient, batch=0)
-    return find_mode(cast(Target, share), start).approximation.centre
+    return find_mode(cast(Target, share), start, search=search).approximation.centre
 
 
 def find_modes(target: Target, start: Tensor) -> list[Mode]:

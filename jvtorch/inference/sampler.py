@@ -12,7 +12,7 @@ from jvtorch.inference.adaptation import LARGEST_STEP, adapt_step, adapt_transpo
 from jvtorch.inference.diagnostics import chain_diagnostics, shortfall
 from jvtorch.inference.hmc import Dynamics, Point, Transition
 from jvtorch.inference.mode import Mode
-from jvtorch.inference.target import Target, normal_noise, uniform_noise
+from jvtorch.inference.target import Renewing, Target, normal_noise, uniform_noise
 from jvtorch.inference.transport import Transport
 
 WINDOWS = (160, 320, 480, 800, 1600, 3200)  # warm-up draws, over all chains, between updates of the map
@@ -44,6 +44,7 @@ class SamplerState:
     gradients: int = 0  # per chain, retries aside
     goal: int = 0  # draws per chain at the next look at convergence
     records: list[Tensor] = field(default_factory=list)  # a tensor (chains, width) per iteration of this window
+    noise: Tensor | float = 0.0  # (dimension,): this window's sum of the variance that renewal adds to the gradient
 
     @property
     def warming_up(self) -> bool:
@@ -75,7 +76,8 @@ def start_sampler(target: Target, modes: list[Mode], chains: int, generator: tor
     transport = Transport(modes[0].approximation)
     point = Dynamics(target, transport).at_position(position)
     divergence = float((point.gradient + point.standard).square().sum(1).mean())
-    if target.size >= NORMAL_FROM_SIZE and len(modes) == 1 and divergence < NORMAL_DIVERGENCE:
+    is_normal = target.size >= NORMAL_FROM_SIZE and len(modes) == 1 and divergence < NORMAL_DIVERGENCE
+    if is_normal and not isinstance(target, Renewing):
         return SamplerState(transport, point, LARGEST_STEP, phase="final", nearly_normal=True)
     return SamplerState(transport, point)
 
@@ -120,9 +122,14 @@ def _move(target: Target, state: SamplerState, generator: torch.Generator, retri
     jitter, rounding = uniform_noise(generator, 2).tolist()
     steps = min(MAX_STEPS, max(1, int(state.length / state.step_size * (0.85 + 0.5 * jitter) + rounding)))
     state.gradients += steps
-    state.point, transition = Dynamics(target, state.transport).transition(
-        state.point, state.step_size, steps, retries, generator
-    )
+    dynamics = Dynamics(target, state.transport)
+    if isinstance(target, Renewing):
+        target.renew(state.point.position)
+        before, state.point = state.point, dynamics.at(state.point.standard)
+        if state.phase == "adapting" and state.records:
+            state.noise = state.noise + (state.point.gradient - before.gradient).square().mean(0).clamp(max=20) / 2
+        state.gradients += 1
+    state.point, transition = dynamics.transition(state.point, state.step_size, steps, retries, generator)
     return transition
 
 
@@ -157,5 +164,7 @@ def _warm_up(target: Target, state: SamplerState, generator: torch.Generator) ->
         state.transport, state.length, settled = adapt_transport(state.transport, position, gradient, state.window > 0)
         if (settled and state.window > 0) or state.window + 1 >= len(WINDOWS):
             state.phase = "final"
-        state.window += 1
+        if isinstance(target, Renewing):
+            target.adapt(position.flatten(0, 1), torch.as_tensor(state.noise) / len(state.records))
+        state.window, state.noise = state.window + 1, 0.0
     state.records, state.point = [], Dynamics(target, state.transport).at_position(state.point.position)

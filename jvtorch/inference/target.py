@@ -1,6 +1,6 @@
 """What the inference methods know of a posterior."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -28,6 +28,23 @@ class Target(Protocol):
 
     def inflate(self, position: Tensor, factor: float) -> Tensor:
         """Move positions toward where a second region of mass may lie."""
+
+
+@runtime_checkable
+class Renewing(Protocol):
+    """A target that is an estimate from random points, which are part of each chain's state (pseudo-marginal MCMC)."""
+
+    def centre_on(self, position: Tensor) -> None:
+        """Place the points where they serve this position (dimension,) best."""
+
+    def renew(self, position: Tensor) -> None:
+        """Update each chain's points, given its position. From then on, a batch holds every chain in turn."""
+
+    def of_chains(self, chains: Tensor) -> Target:
+        """The target for a batch of only these chains."""
+
+    def adapt(self, position: Tensor, noise: Tensor) -> None:
+        """Tune the points to warm-up draws, and to the variance (dimension,) that renewal adds to their gradients."""
 
 
 class Gaussian(NamedTuple):

@@ -13,7 +13,9 @@ from jvtorch.outcomes.base import Forecast
 from jvtorch.parameters.blocks import Population
 
 type Table = np.ndarray | Tensor  # (a chunk's subjects, ...)
+type Index = Tensor | slice  # which subjects a chunk holds
 MANY_SUBJECTS = 5000
+UNBOUNDED_REACH = 3.0  # posterior SDs of u: the mean of exp(variance) over all of a lognormal would be infinite
 
 
 def enough(draws: int, subjects: int) -> int:
@@ -25,8 +27,14 @@ class Quadrature(NamedTuple):
     """The rules in use, by value."""
 
     double: bool  # whether the nodes are in float64
-    nodes: int  # in u
-    fineness: int  # the rules in g and in b are about as exact as so many nodes in u
+    nodes: int  # in u; or the number of points
+    fineness: int  # the rules in g and in b are about as exact as so many nodes in u; or the points for delayed entry
+    by_points: bool = False  # whether it is the general integral, and not the collapsed one
+
+    @property
+    def tolerance(self) -> float:
+        """For the SD, across draws, of the log likelihood's error. No estimate moves by more of its own SDs."""
+        return 0.15 if self.by_points else 0.05
 
     @property
     def dtype(self) -> torch.dtype:
@@ -52,11 +60,11 @@ class Integrator(Protocol):
         """Some of the subjects."""
 
     def map_effects(
-        self, function: Callable[[slice, Tensor], Table], population: Population, count: int, with_outcome: bool
+        self, function: Callable[[Index, Tensor], Table], population: Population, count: int, with_outcome: bool
     ) -> np.ndarray:
         """Of draws of (b, u) in the user's units, (draws, count, subjects, q + 1), by the same fixed random numbers."""
 
-    def map_forecasts(self, function: Callable[[slice, Forecast], Table], population: Population) -> np.ndarray:
+    def map_forecasts(self, function: Callable[[Index, Forecast], Table], population: Population) -> np.ndarray:
         """Of the outcome's distribution given each subject's marker."""
 
     def map_likelihoods(self, function: Callable[[Tensor, Tensor], Table], population: Population) -> np.ndarray:

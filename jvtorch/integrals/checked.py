@@ -1,13 +1,14 @@
 """A cohort's likelihood on a device, under rules that check themselves."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from jvtorch.integrals.base import Quadrature
+from jvtorch.integrals.chunks import Precomputed
+from jvtorch.integrals.cohort_likelihood import CohortLikelihood
 from jvtorch.integrals.collapsed import CollapsedIntegrator
 from jvtorch.integrals.shards import cohort_likelihood
 from jvtorch.parameters.blocks import Population
@@ -21,7 +22,6 @@ LADDER = (
 EXACT_LADDER = tuple((nodes, 4, torch.float64) for nodes in (15, 21, 31, 47, 95, 191))
 FINENESS = (11, 15, 21, 31, 47, 95)  # of the rules in g and in b, which have a ladder of their own
 MOST_POINTS = 1000  # for each node in u: a finer rule would never finish
-TOLERANCE = 0.05  # for the SD, across draws, of the quadrature's error in the log likelihood
 COMPILE_UP_TO_TERMS = 5
 
 
@@ -41,7 +41,9 @@ class CheckedLikelihood:
         shared: bool = False,
     ) -> None:
         self.model, self.size = to_device(integrator.model, device), len(integrator.subjects.visits)
-        self.chunks = cohort_likelihood(integrator.model, integrator.subjects, device, announce, shared)
+        self.chunks = cohort_likelihood(
+            CohortLikelihood, integrator.model, integrator.subjects, device, announce, shared
+        )
         self.compile_from, self.error = compile_from, math.nan
         self.ladder, self.fineness = EXACT_LADDER if exact else LADDER, FINENESS[0]
         self.use_rung(0)
@@ -81,7 +83,7 @@ class CheckedLikelihood:
         """log p(data | population), (chains,), of all the subjects or one minibatch. Differentiable once."""
         coefficients = self.model.coefficients(population)
         results = self.chunks.with_gradients(map_tensors(Tensor.detach, coefficients), batch)
-        return _Precomputed.apply(results, *list_tensors(coefficients))
+        return Precomputed.apply(results, *list_tensors(coefficients))
 
     @torch.no_grad()
     def refine(self, population: Population, margin: float = 1.0) -> bool:
@@ -96,7 +98,7 @@ class CheckedLikelihood:
                 exact = self._on_wide_grid(population, points, fineness)
             found = self(population)
             self.error = float((found - exact).std())
-            if self.error <= margin * TOLERANCE or not self._climb(population, found, exact, points):
+            if self.error <= margin * self.rule.tolerance or not self._climb(population, found, exact, points):
                 return self.rule != start
 
     def _climb(self, population: Population, found: Tensor, exact: Tensor, points: int) -> bool:
@@ -122,16 +124,3 @@ class CheckedLikelihood:
 
     def _on_wide_grid(self, population: Population, points: int, fineness: int) -> Tensor:
         return self.chunks.on_wide_grid(self.model.coefficients(population), points, fineness)[0]
-
-
-class _Precomputed(torch.autograd.Function):
-    """Joins the kernel's value and gradients to the autograd graph of its inputs."""
-
-    @staticmethod
-    def forward(context: Any, results: Sequence[Tensor], *inputs: Tensor) -> Tensor:
-        context.gradients = results[1:]
-        return results[0]
-
-    @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(upstream.view(-1, *[1] * (each.dim() - 1)) * each for each in context.gradients)

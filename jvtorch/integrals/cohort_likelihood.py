@@ -1,32 +1,26 @@
 """The likelihood of a cohort, summed over chunks of subjects that fit a device."""
 
 import math
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import islice, product
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from jvtorch.integrals.base import Quadrature
+from jvtorch.integrals.chunks import THREAD_CHAINS, Chunked, add, even_groups, join
 from jvtorch.integrals.collapsed_model import Coefficients, CollapsedModel, IntegrandKind, Subjects
 from jvtorch.integrals.integrand import Integrand
 from jvtorch.integrals.kernel import compiled_kernel, kernel
 from jvtorch.integrals.quadrature import Rule, stretched_rule, wide_grid
 from jvtorch.runtime.compiled import Function
-from jvtorch.runtime.tensors import map_tensors, to_device
-from jvtorch.runtime.threads import in_threads
+from jvtorch.runtime.tensors import to_device
 
-# On a CPU a call's arrays should stay in cache; a GPU wants them large.
-BATCH_SUBJECTS = {"cpu": 4096, "cuda": 65_536}
-CPU_CHUNK_SUBJECTS, CPU_CALL_NODES = 1024, 100_000
+CPU_CHUNK_SUBJECTS = 1024
 CPU_COMPILED_NODES = 35_000  # with less to pay for each call, the compiled kernel can keep to a core's own cache
-THREAD_CHAINS = 16  # the most in one thread's piece of work
 GRID_FROM_BATCHES, GRID_SHARE = 3, 1 / 64  # from so many minibatches, the wide grid takes this share of them
-GPU_BYTES_PER_NODE = 4000  # autograd's arrays in float64, and a CUDA graph's copy of them
 
 
 class Chunk(NamedTuple):
@@ -36,33 +30,11 @@ class Chunk(NamedTuple):
     padding: int  # see `Subjects.padding`
 
 
-def call_nodes(device: torch.device) -> int:
-    """The most chains times nodes times subjects for one call."""
-    if device.type != "cuda":
-        return CPU_CALL_NODES
-    return torch.cuda.get_device_properties(device).total_memory // GPU_BYTES_PER_NODE
+class CohortLikelihood(Chunked[CollapsedModel, Subjects]):
+    """By the collapsed integral."""
 
-
-def count_batches(subjects: int, device: torch.device) -> int:
-    """The number of minibatches for a cohort."""
-    return math.ceil(subjects / BATCH_SUBJECTS.get(device.type, subjects))
-
-
-class CohortLikelihood:
-    """Minibatch b holds every `batches`-th subject from b on, so that each is a fair sample of the cohort."""
-
-    def __init__(
-        self,
-        model: CollapsedModel,
-        subjects: Subjects,
-        batches: int,
-        device: torch.device,
-        announce: Callable[[str], None] = lambda message: None,
-    ) -> None:
-        self.model, self.subjects, self.batches = model, subjects, batches
-        self.device, self.announce, self.call_nodes = device, announce, call_nodes(device)
-        self.compiled = self._compiling_failed = False
-        self._map: Callable[..., Iterator[Any]] = in_threads if device.type == "cpu" else map
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._chunks: dict[torch.dtype, list[list[Chunk]]] = {}
 
     def use(self, rule: Quadrature, steps: int, compiled: bool) -> None:
@@ -96,33 +68,20 @@ class CohortLikelihood:
         self, coefficients: Coefficients, batches: Iterable[int], rule: Rule, kind: IntegrandKind
     ) -> Sequence[Tensor]:
         chunks = [chunk for batch in batches for chunk in self._chunks[self._dtype][batch]]
-        run, on_cpu = self._kernel or self._choose_kernel(coefficients, chunks[0].subjects), self.device.type == "cpu"
+        example, on_cpu = (coefficients, chunks[0].subjects, *self._rules), self.device.type == "cpu"
+        self._kernel = run = self._kernel or self._choose_kernel(kernel, compiled_kernel, *example)
         # The compiled kernel sums over its points in g without storing them.
         points = (kind._replace(inner=None) if self.compiled else kind).evaluations(len(rule.points))
         nodes = CPU_COMPILED_NODES if self.compiled and on_cpu else self.call_nodes
 
         def evaluate(piece: tuple[Coefficients, Chunk]) -> Sequence[Tensor]:
             block, (subjects, padding) = piece
-            groups = _even_groups(block, nodes // ((points + padding) * len(subjects.visits)))
-            return _join([run(group, subjects, rule, kind) for group in groups])
+            groups = even_groups(block, nodes // ((points + padding) * len(subjects.visits)))
+            return join([run(group, subjects, rule, kind) for group in groups])
 
-        blocks = _even_groups(coefficients, THREAD_CHAINS) if on_cpu else [coefficients]
+        blocks = even_groups(coefficients, THREAD_CHAINS) if on_cpu else [coefficients]
         results = self._map(evaluate, product(blocks, chunks))
-        return _join([reduce(_add, islice(results, len(chunks))) for _ in blocks])
-
-    def _choose_kernel(self, coefficients: Coefficients, subjects: Subjects) -> Function:
-        self._kernel = kernel
-        if self.compiled:
-            notice = "Compiling the kernel for this kind of model. This takes about a minute, once."
-            try:
-                self._kernel = compiled_kernel(coefficients, subjects, *self._rules, lambda: self.announce(notice))
-            except Exception as error:  # torch has no common type for a missing or failing compiler
-                self.compiled, self._compiling_failed = False, True
-                reason = str(error).strip().split("\n")[0]
-                warnings.warn(
-                    f"The kernel could not be compiled, so the fit is slower: {reason}", RuntimeWarning, stacklevel=2
-                )
-        return self._kernel
+        return join([reduce(add, islice(results, len(chunks))) for _ in blocks])
 
     def on_wide_grid(self, coefficients: Coefficients, points: int, fineness: int) -> Sequence[Tensor]:
         """The log likelihood (chains,) alone, in float64 on `wide_grid`.
@@ -149,20 +108,3 @@ class CohortLikelihood:
             chunks = self._split(batch, max(1, 2 * self.call_nodes // work), torch.float64)
             total = sum(self._map(evaluate, chunks), total)
         return total
-
-
-def _even_groups(coefficients: Coefficients, most: int) -> list[Coefficients]:
-    """Split the chains."""
-    count = len(coefficients.covariance)
-    if count <= max(1, most):
-        return [coefficients]
-    size = math.ceil(count / math.ceil(count / max(1, most)))
-    return [map_tensors(itemgetter(slice(start, start + size)), coefficients) for start in range(0, count, size)]
-
-
-def _join(groups: list[Sequence[Tensor]]) -> Sequence[Tensor]:
-    return groups[0] if len(groups) == 1 else [torch.cat(parts) for parts in zip(*groups, strict=True)]
-
-
-def _add(left: Sequence[Tensor], right: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_add(list(left), list(right))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jvtorch.effects.traits import Traits
-from jvtorch.integrals.base import Quadrature, Table
+from jvtorch.integrals.base import UNBOUNDED_REACH, Index, Quadrature, Table
 from jvtorch.integrals.collapsed_model import CollapsedModel, Subjects
 from jvtorch.integrals.draws import chi_square_tail, draw_deviations
 from jvtorch.integrals.integrand import Integrand
@@ -22,7 +22,6 @@ from jvtorch.runtime.threads import in_threads
 CHUNK_ENTRIES = 130_000  # draws times nodes times subjects
 PLACEMENT_STEPS = 4
 EFFECT_NODES, FORECAST_NODES, ENTRY_NODES = 21, 15, 47  # at least
-UNBOUNDED_REACH = 3.0  # posterior SDs of u: the mean of exp(variance) over all of a lognormal would be infinite
 
 
 class CollapsedIntegrator(NamedTuple):
@@ -77,7 +76,7 @@ class CollapsedIntegrator(NamedTuple):
         return self.joint.centre(population)[:, None, None] + deviations.double() @ self.joint.effects.basis.T
 
     def map_effects(
-        self, function: Callable[[slice, Tensor], Table], population: Population, count: int, with_outcome: bool
+        self, function: Callable[[Index, Tensor], Table], population: Population, count: int, with_outcome: bool
     ) -> np.ndarray:
         """See `Integrator`."""
         shifts = (torch.arange(len(population.mean), dtype=torch.float64) * 0.6180339887 + 0.5) % 1 - 0.5
@@ -90,7 +89,7 @@ class CollapsedIntegrator(NamedTuple):
 
         return self._map(visit, population, rule, with_outcome, count)
 
-    def map_forecasts(self, function: Callable[[slice, Forecast], Table], population: Population) -> np.ndarray:
+    def map_forecasts(self, function: Callable[[Index, Forecast], Table], population: Population) -> np.ndarray:
         """See `Integrator`."""
         rule = stretched_rule(max(self.rule.nodes, FORECAST_NODES), PLACEMENT_STEPS, torch.float64)
         family = self.joint.outcome.family

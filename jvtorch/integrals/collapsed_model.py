@@ -15,6 +15,8 @@ from jvtorch.parameters.blocks import Population
 from jvtorch.parameters.normal_rules import Points, normal_rule
 from jvtorch.runtime.tensors import map_tensors
 
+type OutcomeWeights = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+
 
 class CurvedAxes(NamedTuple):
     """The directions of b that need nodes of their own, in working units."""
@@ -68,11 +70,7 @@ class Subjects(NamedTuple):
 
     def compact(self) -> Subjects:
         """Without the rows of subjects that were not selected."""
-        if not isinstance(rows := self.series, Rows):
-            return self
-        starts = rows.counts.cumsum(0) - rows.counts
-        kept = (rows.starts - starts).repeat_interleave(rows.counts) + torch.arange(int(rows.counts.sum()))
-        return self._replace(series=Rows._make([*map_tensors(lambda each: each[kept], rows[:-2]), starts, rows.counts]))
+        return self._replace(series=self.series.compact()) if isinstance(self.series, Rows) else self
 
     def ready(self, dtype: torch.dtype = torch.float64, device: torch.device | None = None) -> Subjects:
         """These subjects as `Integrand` takes them."""
@@ -133,12 +131,17 @@ class CollapsedModel(NamedTuple):
             population.log_variance[:, 1:] if population.log_variance.shape[1] > 1 else None,
             joint.residuals.working(population.residual),
         )
-        outcome = bent = None
-        if predictor := joint.outcome.predictor:
-            centre = joint.marker.mean(population.mean) @ joint.linear_twins.T
-            outcome = predictor.weights(population.outcome @ joint.outcome.basis.T, centre, joint.linear_basis)
-            bent = centre @ predictor.directions.T if predictor.curves.bent else None
-        ancillary = population.ancillary if joint.outcome.family.ancillaries else None
-        shift = joint.marker.shifts.slopes(population.shift) if joint.marker.shifts.pairs else None
+        shift, outcome, bent, ancillary = outcome_weights(joint, population)
         log_variance = population.log_variance[:, 0]
         return Coefficients(log_variance, population.covariance, weights, outcome, ancillary, bent, shift)
+
+
+def outcome_weights(joint: JointParameters, population: Population) -> OutcomeWeights:
+    """The `shift`, `outcome`, `bent` and `ancillary` of `Coefficients`."""
+    outcome = bent = None
+    if predictor := joint.outcome.predictor:
+        centre = joint.marker.mean(population.mean) @ joint.linear_twins.T
+        outcome = predictor.weights(population.outcome @ joint.outcome.basis.T, centre, joint.linear_basis)
+        bent = centre @ predictor.directions.T if predictor.curves.bent else None
+    shift = joint.marker.shifts.slopes(population.shift) if joint.marker.shifts.pairs else None
+    return shift, outcome, bent, population.ancillary if joint.outcome.family.ancillaries else None

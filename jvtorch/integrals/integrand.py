@@ -17,8 +17,6 @@ and matrices over the random terms put their own axes first.
 import copy
 import math
 from collections.abc import Callable
-from functools import reduce
-from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -28,7 +26,8 @@ from jvtorch.integrals.collapsed_model import Coefficients, IntegrandKind, Subje
 from jvtorch.markers.normal import LOG_TWO_PI
 from jvtorch.markers.series import Evidence, Rows
 from jvtorch.outcomes.base import Likelihood, log_sum
-from jvtorch.parameters.algebra import Conditional, ShiftedSystem, dot, total
+from jvtorch.outcomes.predictor import covariate_rows
+from jvtorch.parameters.algebra import Conditional, ShiftedSystem, dot
 
 # Rarer survivors lie beyond the nodes, and dividing by a chance that is too small would make false modes.
 LEAST_LOG_SELECTION = math.log(1e-4)
@@ -174,16 +173,8 @@ class Integrand:
                     if own_weights is not None:
                         values[name] = values[name] + dot(own_weights.unbind(), deviation.unbind())
         factors = curves(node.log_variance + origin.to(self.dtype), node.variance * origin.exp().to(self.dtype), values)
-        sloped = [curve for curve, has_slopes in zip(factors, curves.has_slopes, strict=True) if has_slopes]
-        weights = self.coefficients.outcome.to(self.dtype).transpose(0, 1)
-        rows = (weights.flatten(0, 1) @ self.subjects.covariates).unflatten(0, weights.shape[:2])[:, :, None]
-        sizes = [len(factors), *[len(self.kappa) + curves.own_level] * len(sloped)]
-        rows = rows if bent is None else rows[:, None]
-        lines = []
-        for offsets, *slopes in (each.split(sizes) for each in rows.split(sum(sizes))):
-            offset = total([reduce(mul, curve, each) for curve, each in zip(factors, offsets.unbind(), strict=True)])
-            terms = [reduce(mul, curve, slope) for curve, slope in zip(sloped, slopes, strict=True)]
-            gradient = total(terms) if terms else None
+        rows, lines = covariate_rows(self.coefficients.outcome, self.subjects.covariates), []
+        for offset, gradient in curves.lines(factors, rows if bent is None else rows[:, None], len(self.kappa)):
             if gradient is not None and curves.own_level:
                 gradient, by_level = gradient[b], gradient[len(self.kappa)]
                 offset = offset + by_level * own_level

@@ -19,7 +19,8 @@ from jvtorch.runtime.tensors import list_tensors, map_tensors
 AXES: dict[type, dict[str, str]] = {
     Coefficients: {"log_variance": "c", "covariance": "c..", "outcome": "c.z", "ancillary": "c.", "bent": "c."}
     | {"shift": "c.e"},
-    Traits: {"scores": "en", "doubt": "dn", "level_fixed": "pn", "level_random": ".n", "doubts": "dee"},
+    Traits: {"scores": "en", "doubt": "dn", "level_fixed": "pn", "level_random": ".n", "doubts": "dee"}
+    | {"level_visits": "j.n"},
     Weights: {"reached": "cp", "within": "cr", "variance": "cs", "residual": "c."},
     Subjects: {"visits": "n", "floor": "n", "outcome": ".n", "has_outcome": "n", "covariates": "zn"},
     Triangles: {"random": "..n", "reached": "p.n", "leftover": "rmn"},
@@ -42,14 +43,15 @@ def compiled_kernel(
 ) -> Function:
     """`kernel`, compiled for this kind, precision, number of random terms and number of placement steps."""
     arguments = coefficients, subjects, rule, kind
-    return compile_function(kernel, arguments, _axes(arguments), announce)
+    return compile_function(kernel, arguments, spell_axes(arguments, AXES), announce)
 
 
-def _axes(record: Any, letter: str = "") -> list[str]:
+def spell_axes(record: Any, table: dict[type, dict[str, str]], letter: str = "") -> list[str]:
+    """For `compile_function`. A tensor that the table lacks has a fixed shape."""
     words = []
     for name, field in zip(getattr(record, "_fields", repeat("")), record, strict=False):
         if isinstance(field, Tensor):
-            words.append(AXES.get(type(record), {}).get(name, letter.ljust(field.dim(), ".")))
+            words.append(table.get(type(record), {}).get(name, letter.ljust(field.dim(), ".")))
         elif isinstance(field, tuple):
-            words += _axes(field, POINT_AXES.get(name, ""))
+            words += spell_axes(field, table, POINT_AXES.get(name, ""))
     return words

@@ -9,15 +9,15 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
+from inspect import ismethod
 from typing import Any, cast
 
 import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from jvtorch.integrals.base import Quadrature
-from jvtorch.integrals.cohort_likelihood import CohortLikelihood, count_batches
-from jvtorch.integrals.collapsed_model import Coefficients, CollapsedModel, Subjects
+from jvtorch.integrals.chunks import Announce, Chunked, count_batches
 from jvtorch.runtime.tensors import to_device
 
 CPU = torch.device("cpu")
@@ -55,40 +55,38 @@ def launched() -> Iterator[bool]:
         distributed.destroy_process_group()
 
 
-def cohort_likelihood(
-    model: CollapsedModel, subjects: Subjects, device: torch.device, announce: Callable[[str], None], shared: bool
-) -> CohortLikelihood:
+def cohort_likelihood[Kind: Chunked](
+    kind: type[Kind], model: Any, subjects: Any, device: torch.device, announce: Announce, shared: bool
+) -> Kind:
     """A cohort's likelihood: if `shared`, over all the processes that were `launched`."""
     size, processes = len(subjects.visits), 1 + _workers
     if not shared or processes == 1 or size < 2 * processes:
-        return CohortLikelihood(model, subjects, count_batches(size, device), device, announce)
+        return kind(model, subjects, count_batches(size, device), device, announce)
     batches = count_batches(size // processes, device)
     owner = torch.arange(size) // batches % processes  # so that every shard has a part of every minibatch
     shards = [subjects.select(owner == rank).compact() for rank in range(processes)]
-    _exchange(("start", (model, batches, device.type)))
+    _exchange(("start", (kind, model, batches, device.type)))
     distributed.scatter_object_list([None], [None, *shards[1:]])
-    return _Leader(model, shards[0], batches, device, announce)
+    return cast(Kind, _Leader(kind(model, shards[0], batches, device, announce)))
 
 
-class _Leader(CohortLikelihood):
-    """The first shard, whose results are summed with the others' by one all-reduce."""
+class _Leader:
+    """The first shard. Each call goes to all of them, and one all-reduce sums their results."""
 
-    def use(self, rule: Quadrature, steps: int, compiled: bool) -> None:
-        _exchange(("use", (rule, steps, compiled)))
-        super().use(rule, steps, compiled)
+    def __init__(self, shard: Chunked) -> None:
+        self.shard = shard
 
-    def with_gradients(self, coefficients: Coefficients, batch: int | None) -> Sequence[Tensor]:
-        return _ask(super().with_gradients, coefficients, batch)
-
-    def on_wide_grid(self, coefficients: Coefficients, points: int, fineness: int) -> Sequence[Tensor]:
-        return _ask(super().on_wide_grid, coefficients, points, fineness)
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.shard, name)
+        return partial(_ask, found) if ismethod(found) else found
 
 
-def _ask(method: Callable[..., Sequence[Tensor]], *arguments: Any) -> Sequence[Tensor]:
+def _ask(method: Callable[..., Sequence[Tensor] | None], *arguments: Any) -> Sequence[Tensor] | None:
     global _awaited
     _awaited = True
     _exchange((method.__name__, arguments))
-    results = _total(method(*arguments))
+    results = method(*arguments)
+    results = None if results is None else _total(results)
     _awaited = False
     return results
 
@@ -101,9 +99,9 @@ def _serve() -> None:
     while (message := _exchange(None)) is not None:
         name, arguments = message
         if name == "start":
-            model, batches, kind = arguments
+            kind, model, batches, device = arguments
             distributed.scatter_object_list(received := [None])
-            shard = CohortLikelihood(model, cast(Subjects, received[0]), batches, torch.device(kind))
+            shard = kind(model, received[0], batches, torch.device(device))
         elif (results := getattr(shard, name)(*to_device(arguments, shard.device))) is not None:
             _total(results)
 

@@ -10,9 +10,12 @@ from jvtorch.effects.covariance import EffectCovariance
 from jvtorch.effects.layout import EffectLayout
 from jvtorch.effects.traits import AverageDesigns, Traits
 from jvtorch.markers.base import MarkerDistribution
+from jvtorch.markers.between import BetweenVariance
 from jvtorch.markers.coefficients import MarkerCoefficients
+from jvtorch.markers.curves import RisingCurve
 from jvtorch.markers.normal import NormalMarker
 from jvtorch.markers.residuals import Residuals
+from jvtorch.markers.visits import VisitDesigns
 from jvtorch.outcomes.parameters import OutcomeParameters
 from jvtorch.parameters.blocks import Block, Fields, Labels, Parameter, Population
 from jvtorch.runtime.tensors import HoldsTensors
@@ -29,11 +32,15 @@ class JointParameters(HoldsTensors):
     average: AverageDesigns
     outcome: OutcomeParameters = field(default_factory=OutcomeParameters)
     distribution: MarkerDistribution = field(default_factory=NormalMarker)
+    curve: RisingCurve | None = None
+    between: BetweenVariance | None = None
+    variance_twins: Tensor | None = None  # (r, 1 + s): as `twins`, for the slopes in the log variance
 
-    @property
+    @cached_property
     def blocks(self) -> tuple[Block, ...]:
         """Each may depend on those before it."""
-        return self.marker, self.effects, self.residuals, self.outcome
+        own = [*[self.distribution] * bool(self.distribution.size), *filter(None, [self.curve, self.between])]
+        return self.marker, *own, self.effects, self.residuals, self.outcome
 
     @property
     def layout(self) -> EffectLayout:
@@ -79,8 +86,12 @@ class JointParameters(HoldsTensors):
 
     def centre(self, population: Population) -> Tensor:
         """The population mean of (b, u), with u at the cohort's average variance covariates: (chains, q + 1)."""
-        log_variance = population.log_variance[:, :1] + self.marker.log_squared_unit
-        return torch.cat([self.marker.mean(population.mean) @ self.twins.T, log_variance], 1)
+        others = [population.log_variance[:, :1] + self.marker.log_squared_unit]
+        if self.variance_twins is not None:
+            others.append(self.marker.log_variance(population.log_variance) @ self.variance_twins.T)
+        if self.layout.inertia:
+            others.insert(len(others) * self.layout.random_variance, population.residual)
+        return torch.cat([self.marker.mean(population.mean) @ self.twins.T, *others], 1)
 
     def own_centre(self, population: Population, traits: Traits) -> Tensor:
         """The mean of (b, u) for subjects with these covariates: (chains, subjects or 1, q + 1)."""
@@ -107,30 +118,39 @@ class JointParameters(HoldsTensors):
     def latents(self, population: Population, effects: Tensor, traits: Traits) -> Tensor:
         """(b, u, level), from (b, u): (chains, ..., subjects, q + 1). A batch of one needs no axis of chains."""
         weights, mean = self.average.random, self.marker.mean(population.mean)
-        if traits.level_random is not None:
-            weights = weights + torch.linalg.solve(self.effects.coefficient_basis.T, traits.level_random).T
+        if (own := traits.own_weights(population.between)) is not None:
+            weights = _aligned(weights + own.permute(1, 2, 0) @ self.effects.coefficient_basis.inverse(), effects)
         level = (mean @ self.average.fixed)[:, None] + traits.own_level(population.reached)
         deviations = (effects - _aligned(self.centre(population)[:, None], effects))[..., self.layout.coefficients]
         level = _aligned(level[..., None], effects) + (deviations * weights).sum(-1, keepdim=True)
         return torch.cat([effects.expand(*level.shape[:-1], -1), level], -1)
 
-    def visit_moments(
-        self, population: Population, effects: Tensor, fixed: Tensor, random: Tensor, variance: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The marker's equation: its mean and SD (chains, ..., subjects, visits) at effects as for `latents`.
+    def visit_moments(self, population: Population, effects: Tensor, designs: VisitDesigns) -> tuple[Tensor, Tensor]:
+        """The marker's equation: its mean and scale (chains, ..., subjects, visits) at effects as for `latents`.
 
         The designs are (subjects, visits, columns).
         """
-        deviations = (effects - _aligned(self.centre(population)[:, None], effects))[..., None, :]
-        mean, log_variance = (
-            _aligned(torch.einsum("nvp,cp->cnv", design, coefficients), effects)
-            for design, coefficients in (
-                (fixed, self.marker.mean(population.mean)),
-                (variance, self.marker.log_variance(population.log_variance)),
-            )
-        )
-        mean = mean + (random * deviations[..., self.layout.coefficients]).sum(-1)
-        return mean, ((log_variance + deviations[..., self.layout.log_variance]) / 2).exp()
+        layout, deviations = self.layout, (effects - _aligned(self.centre(population)[:, None], effects))[..., None, :]
+
+        def predictor(design: Tensor, coefficients: Tensor) -> Tensor:
+            return _aligned(torch.einsum("nvp,cp->cnv", design, coefficients), effects)
+
+        own = (designs.random * deviations[..., layout.coefficients]).sum(-1)
+        if self.between is not None:
+            own = own * (predictor(designs.between, self.between.report(population)) / 2).exp()
+        log_variance = predictor(designs.variance, self.marker.log_variance(population.log_variance))
+        if layout.slopes:
+            log_variance = log_variance + (designs.own_variance * deviations[..., layout.variance_slopes]).sum(-1)
+        mean = predictor(designs.fixed, self.marker.mean(population.mean)) + own
+        return mean, ((log_variance + deviations[..., layout.log_variance]) / 2).exp()
+
+    def visit_correlation(self, population: Population, effects: Tensor, time: Tensor) -> Tensor | None:
+        """Of the residuals at times (subjects, visits): (chains, ..., subjects, visits, visits), or None."""
+        if self.layout.inertia:
+            return self.residuals.own_correlation(effects[..., self.layout.further["inertia"]], time)
+        if not self.residuals.size:
+            return None
+        return _aligned(self.residuals.correlation(self.residuals.report(population), time), effects)
 
 
 def _aligned(values: Tensor, effects: Tensor) -> Tensor:

@@ -14,10 +14,15 @@ from jvtorch.parameters.blocks import BlockPrior, Fields, Labels, Population
 from jvtorch.parameters.priors import ON_THE_LINE, WITH_HALVES, Choice, StandardT, group_of
 
 OWN_GROUPS = [group for family in FAMILIES.values() for group in family.default_priors]
+MARKER_GROUPS = ("marker_df", "transform", "log_between_variance", "residual_corr")  # that a model may lack
 GROUPS = {  # and the families of prior that each takes
     "mean": ON_THE_LINE,
     "log_variance": ON_THE_LINE,
     "effect_mean": ON_THE_LINE,
+    "marker_df": ("gamma", *WITH_HALVES),
+    "marker_cutpoint": (),
+    "transform": WITH_HALVES,
+    "log_between_variance": ON_THE_LINE,
     "covariance": ("inverse_wishart",),
     "random_sd": (*WITH_HALVES, "gamma_precision"),
     "random_corr": ("lkj",),
@@ -44,7 +49,7 @@ class Prior(NamedTuple):
         names = [each.name for each in joint.parameters(labels)]
         require_known("prior name", choices, [*names, *GROUPS])
         for key in choices:
-            if group_of(key) in ("residual_corr", *OWN_GROUPS) and group_of(key) not in map(group_of, names):
+            if group_of(key) in (*MARKER_GROUPS, *OWN_GROUPS) and group_of(key) not in map(group_of, names):
                 raise InputError(f"This model has no {key}, so it cannot have a prior.")
         blocks = tuple(block.prior(choices, block.parameters(labels)) for block in joint.blocks)
         return cls(blocks, StandardT.join([block.standard for block in blocks]))

@@ -53,7 +53,8 @@ def population_design(predictor: Predictor, centre: Tensor, factor: Tensor, cova
     direction = torch.nn.functional.normalize(factor[predictor.layout.log_variance], dim=0)
     along = factor @ direction
     corners = torch.eye(size, dtype=centre.dtype) * size**0.5
-    points = sobol_normals(BENT_POINTS, size) if predictor.curves.bent else torch.cat([corners, -corners])
+    is_curved = predictor.curves.bent or predictor.layout.further
+    points = sobol_normals(BENT_POINTS, size) if is_curved else torch.cat([corners, -corners])
     effects = centre + scores[:, None, None, None] * along + (points @ (factor - along.outer(direction)).T)[:, None]
     rows = torch.linalg.qr(covariates.T / covariates.shape[1] ** 0.5, mode="r").R
     weights = (-0.5 * scores**2).softmax(0) / len(points)

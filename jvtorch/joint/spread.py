@@ -43,13 +43,14 @@ class Spread(NamedTuple):
 
 def population_spread(joint: JointParameters, draws: Population, traits: Traits) -> Spread:
     """At the mean of some draws of the population, over the subjects whose `traits` these are."""
-    population, basis = Population(*(field.mean(0, keepdim=True) for field in draws)), joint.latent_basis
+    population, basis = draws.average(), joint.latent_basis
     slopes = joint.marker.shifts.slopes(population.shift)
     own = traits.covariance(draws.covariance.mean(0, keepdim=True), slopes)[:, :, 0].permute(2, 0, 1)
     means = joint.latents(population, joint.own_centre(population, traits), traits)[0]
-    loadings = basis.repeat(1 if traits.level_random is None else len(means), 1, 1)
-    if traits.level_random is not None:
-        loadings[:, joint.layout.level, joint.layout.coefficients] += traits.level_random.T
+    weights = traits.own_weights(population.between)
+    loadings = basis.repeat(1 if weights is None else len(means), 1, 1)
+    if weights is not None:
+        loadings[:, joint.layout.level, joint.layout.coefficients] += weights[:, 0].T
     covariances = loadings @ own @ loadings.mT
     centre, (ordered, order) = means.mean(0), means.sort(dim=0, stable=True)
     variances = covariances.diagonal(dim1=1, dim2=2).expand_as(means).gather(0, order)

@@ -1,32 +1,42 @@
-"""The normal marker. Its visits have sufficient statistics, which `reduction` finds for the collapsed integral."""
+"""Normal residuals. Their visits have sufficient statistics, which `reduction` finds for the collapsed integral."""
 
 import math
 from typing import override
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from jvtorch.markers.base import MarkerDistribution
+from jvtorch.parameters.blocks import Population
 
 LOG_TWO_PI = math.log(2 * math.pi)
 
 
 class NormalMarker(MarkerDistribution):
-    """Normal, or multivariate normal where residuals are correlated."""
+    """The standard normal."""
 
     equation = "Normal({}, {})"
 
     @override
-    def visits(self, mean: Tensor, sd: Tensor, correlation: Tensor | None, mask: Tensor) -> dist.TorchDistribution:
-        if correlation is None:
-            return dist.Normal(mean, sd).mask(mask).to_event(1)
-        real, identity = mask[:, :, None] & mask[:, None], torch.eye(sd.shape[-1], dtype=sd.dtype)
-        # At its mean, a normal with this SD has a density of one, so the padding adds nothing.
-        sd = sd.where(mask, math.exp(-LOG_TWO_PI / 2))
-        factor = sd[..., None] * torch.linalg.cholesky(correlation.where(real, identity))
-        return dist.MultivariateNormal(mean, scale_tril=factor)
+    def constants(self, population: Population) -> Tensor:
+        return torch.full_like(population.mean[:, :1], -LOG_TWO_PI / 2)
 
+    @staticmethod
     @override
-    def standard_quantile(self, probability: Tensor) -> Tensor:
+    def log_kernel(score: Tensor, own: Tensor) -> Tensor:
+        return -0.5 * score.square()
+
+    @staticmethod
+    @override
+    def normal_score(score: Tensor, own: Tensor) -> Tensor:
+        return score
+
+    @staticmethod
+    @override
+    def quantile(probability: Tensor, own: Tensor) -> Tensor:
         return torch.special.ndtri(probability)
+
+    @staticmethod
+    @override
+    def draw(shape: torch.Size, own: Tensor) -> Tensor:
+        return torch.randn(shape, dtype=own.dtype)

@@ -46,10 +46,14 @@ class Floor(NamedTuple):
         rounding = infer_rounding(values, counts) if rounding is None else float(rounding)
         return cls(rounding, int(counts.max()) > max(1, TIED_SHARE * len(marker)), exact)
 
+    def variances(self, statistics: SufficientStatistics, unit: float) -> Tensor:
+        """Each subject's least variance, in working units of this size."""
+        return (statistics.is_exact.double() * self.exact).clamp(min=(self.rounding / unit) ** 2 / 12)
+
     def under(self, statistics: SufficientStatistics, unit: float) -> tuple[Tensor, int]:
         """Each subject's floor in working units of this size, and how many subjects it holds up."""
         (*_, counts, freedom, squares, is_exact), least = statistics, (self.rounding / unit) ** 2 / 12
-        floor = freedom * (is_exact.double() * self.exact).clamp(min=least)
+        floor = freedom * self.variances(statistics, unit)
         floored = int(((freedom > 0) & (is_exact | (squares < floor))).sum())
         return floor.clamp(min=least) * (counts > 0) if self.heavily_tied else floor, floored
 

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from jvtorch.effects.layout import inertia_link, inertia_of
 from jvtorch.errors import InputError
 from jvtorch.parameters.blocks import CORRELATION, FRACTION, Block, BlockPrior, Fields, Labels, Parameter, Population
 from jvtorch.parameters.correlations import MOST_ATANH, cholesky_factor, from_pairs, layout, to_pairs, to_partials
 from jvtorch.parameters.priors import FLAT_SD, WITH_HALVES, Choice, StandardT, draw_lkj
 from jvtorch.values.columns import label
 
-AR1_LOGIT_SD, RESIDUAL_ETA = 1.75, 1.0
+AR1_LOGIT_SD, RESIDUAL_ETA = 1.75, 1.0  # an atanh is half a logit
 DEFAULT_PRIORS = {
     "ar1": f"at the median gap between visits, its logit is normal(0, {AR1_LOGIT_SD:g})",
     "unstructured": f"lkj({RESIDUAL_ETA:g})",
@@ -30,6 +31,7 @@ class Residuals(Block):
     kind: str = "independent"
     gap: float = 1.0  # for AR(1): the median time between visits
     grid: tuple[float, ...] = ()  # for unstructured: the times
+    inertia: str = ""  # see `EffectLayout`. With it, the one parameter is the median subject's, at the typical gap
 
     @property
     @override
@@ -40,7 +42,11 @@ class Residuals(Block):
     def parameters(self, labels: Labels) -> list[Parameter]:
         times = combinations([label(float(f"{time:.12g}")) for time in self.grid], 2)
         pairs = [Parameter(f"residual_corr[{first},{second}]", CORRELATION, True) for first, second in times]
-        return [Parameter("residual_corr", FRACTION)] if self.kind == "ar1" else pairs
+        return (
+            [Parameter("residual_corr", CORRELATION if self.inertia == "signed" else FRACTION)]
+            if self.kind == "ar1"
+            else pairs
+        )
 
     @override
     def constrain(self, free: Tensor, found: Fields) -> None:
@@ -59,6 +65,9 @@ class Residuals(Block):
 
     def with_slopes(self, free: Tensor) -> tuple[Tensor, Tensor]:
         """The correlations (chains, size), AR(1)'s at one unit of time, and the log of AR(1)'s slope in `free`."""
+        if self.inertia:
+            logit = free * (1 + (self.inertia == "signed"))
+            return inertia_of(free, self.inertia), logsigmoid(logit) + logsigmoid(-logit)
         working = self.working(free)
         if working is None or self.kind == "unstructured":
             return free if working is None else to_pairs(working), torch.zeros_like(free)
@@ -72,6 +81,8 @@ class Residuals(Block):
     def restore(self, values: Tensor) -> Fields:
         if self.kind == "unstructured":
             return {"residual": to_partials(torch.linalg.cholesky(from_pairs(values, len(self.grid), len(self.grid))))}
+        if self.inertia:
+            return {"residual": inertia_link(values, self.inertia)}
         return {"residual": (values**self.gap).logit(1e-15)}
 
     @override
@@ -93,15 +104,19 @@ class Residuals(Block):
             powers = layout(times, times, torch.device("cpu")).partial_powers + 2 * (choice.values[0] - 1)
         elif choice:
             choice.require("AR(1)'s residual_corr", WITH_HALVES)
-        standard = StandardT.normal(
-            (FLAT_SD if choice else AR1_LOGIT_SD) ** 2 * torch.eye(self.size, dtype=torch.float64)
-        )
+        sd = FLAT_SD if choice else AR1_LOGIT_SD / (1 + (self.inertia == "signed"))
+        standard = StandardT.normal(sd**2 * torch.eye(self.size, dtype=torch.float64))
         return _ResidualPrior(standard, self, choice, powers, StandardT.chosen([None if self.grid else choice]))
 
     def slots(self, time: Tensor) -> Tensor:
         """The nearest place on the grid."""
         grid = time.new_tensor(self.grid)
         return torch.searchsorted((grid[1:] + grid[:-1]) / 2, time.contiguous())
+
+    def own_correlation(self, effect: Tensor, time: Tensor) -> Tensor:
+        """At times (subjects, visits), for the effect (..., subjects) behind each one's inertia."""
+        gaps = (time[..., :, None] - time[..., None, :]).abs() / self.gap
+        return carried_over(effect[..., None, None], self.inertia, gaps)
 
     def correlation(self, values: Tensor, time: Tensor) -> Tensor:
         """At times (..., visits), for reported values (chains, size): (chains, ..., visits, visits)."""
@@ -112,6 +127,14 @@ class Residuals(Block):
             return torch.eye(time.shape[-1], dtype=time.dtype).expand(len(values), *distance.shape)
         slots = self.slots(time)
         return from_pairs(values, len(self.grid), len(self.grid))[:, slots[..., :, None], slots[..., None, :]]
+
+
+def carried_over(effect: Tensor, kind: str, gaps: Tensor) -> Tensor:
+    """AR(1)'s correlation so many typical gaps apart. A negative one alternates, and between gaps it follows a cosine."""
+    if kind != "signed":
+        return (logsigmoid(effect) * gaps).exp()
+    size = ((effect.tanh().square() + 1e-30).log() / 2 * gaps).exp()
+    return size.where(effect >= 0, size * (torch.pi * gaps).cos())
 
 
 @dataclass(frozen=True)
@@ -133,4 +156,5 @@ class _ResidualPrior(BlockPrior):
         elif times := len(self.block.grid):
             found["residual"] = to_partials(torch.from_numpy(draw_lkj(self.choice.values[0], times, count, random)))
         else:
-            found |= self.block.restore(torch.from_numpy(self.choice.draw(0, 1, count, random))[:, None])
+            least = -(self.block.inertia == "signed")
+            found |= self.block.restore(torch.from_numpy(self.choice.draw(least, 1, count, random))[:, None])

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from jvtorch.runtime.tensors import map_tensors
+
 SPAN_TOLERANCE = 1e-6
 JITTER = 1e-12  # a maximum likelihood estimate may be singular
 
@@ -71,6 +73,14 @@ class Patterns(NamedTuple):
     slots: Tensor  # (patterns, longest): places on the grid, and -1 for padding
     owner: Tensor  # (subjects,): each subject's pattern
 
+    def whitening(self, correlation: Tensor, dtype: torch.dtype) -> Tensor:
+        """Each subject's inverse Cholesky factor (chains, subjects, longest, longest), from (chains, times, times)."""
+        slots, identity = self.slots, torch.eye(self.slots.shape[1], dtype=torch.float64, device=self.slots.device)
+        real = (slots[:, :, None] >= 0) & (slots[:, None] >= 0)
+        own = correlation[:, slots[:, :, None], slots[:, None]].where(real, identity)
+        factor = torch.linalg.cholesky_ex(own + JITTER * identity).L
+        return torch.linalg.solve_triangular(factor, identity, upper=False).to(dtype)[:, self.owner]
+
 
 class PaddedRows(NamedTuple):
     """Visits in time order, padded with zeros."""
@@ -99,13 +109,7 @@ class PaddedRows(NamedTuple):
             earlier = torch.cat([torch.zeros_like(columns[:, :, :1]), columns[:, :, :-1]], 2)
             return (columns - (-decay).exp() * follows * earlier) * own, gain * own
         if self.patterns is not None and weights.residual is not None:
-            slots, identity = self.patterns.slots, torch.eye(len(self.mask), dtype=torch.float64, device=gain.device)
-            real = (slots[:, :, None] >= 0) & (slots[:, None] >= 0)
-            correlation = weights.residual[:, slots[:, :, None], slots[:, None]].where(real, identity)
-            factor = torch.linalg.cholesky_ex(correlation + JITTER * identity).L
-            inverse = torch.linalg.solve_triangular(factor, identity, upper=False).to(gain.dtype)[
-                :, self.patterns.owner
-            ]
+            inverse = self.patterns.whitening(weights.residual, gain.dtype)
             return torch.einsum("cnij,kcjn->kcin", inverse, columns), gain * inverse.diagonal(dim1=2, dim2=3).mT
         return columns, gain
 
@@ -141,14 +145,24 @@ class Rows(NamedTuple):
         """Some of the subjects."""
         return self._replace(starts=self.starts[index], counts=self.counts[index])
 
+    def gather(self, rows: Tensor) -> Tensor:
+        """Any long rows (visits, ...) of these subjects, padded to (..., longest, subjects)."""
+        padded = pad(rows, self.starts, self.counts)[0]
+        return padded.permute(*reversed(range(padded.dim()))).contiguous()
+
+    def kept(self) -> tuple[Tensor, Tensor]:
+        """The long rows of the subjects that were selected, and where each subject starts among those."""
+        starts = self.counts.cumsum(0) - self.counts
+        return (self.starts - starts).repeat_interleave(self.counts) + torch.arange(int(self.counts.sum())), starts
+
+    def compact(self) -> Rows:
+        """Without the other rows."""
+        kept, starts = self.kept()
+        return Rows._make([*map_tensors(lambda each: each[kept], self[:-2]), starts, self.counts])
+
     def padded(self) -> PaddedRows:
         """All these subjects, padded to the longest."""
-        mask = pad(self.fixed[:, 0], self.starts, self.counts)[1]
-
-        def gather(rows: Tensor) -> Tensor:
-            padded = pad(rows, self.starts, self.counts)[0]
-            return padded.permute(*reversed(range(padded.dim()))).contiguous()
-
+        mask, gather = pad(self.fixed[:, 0], self.starts, self.counts)[1], self.gather
         random, patterns = gather(self.random), None
         if self.slots is not None:
             patterns = Patterns(*gather(self.slots).T.where(mask, -1).unique(dim=0, return_inverse=True))

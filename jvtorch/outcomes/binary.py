@@ -11,8 +11,9 @@ from torch import Tensor
 
 from jvtorch.outcomes.base import Family, Forecast, Likelihood
 from jvtorch.outcomes.checks import Fitted, Statistics, event_statistics
-from jvtorch.outcomes.logistic import draw_given_success, log_expected_sigmoid, log_normal_cdf
+from jvtorch.outcomes.logistic import draw_given_success, log_expected_sigmoid
 from jvtorch.outcomes.observations import Observations
+from jvtorch.parameters.normal_tail import log_normal_cdf
 from jvtorch.values import columns
 
 

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jvtorch.parameters.normal_tail import tail_over_bell
+
 # (weight, slope) of each normal CDF.
 MIXTURES = {
     torch.float32: (
@@ -33,17 +35,6 @@ MIXTURES = {
         (5.57651159e-05, 0.2019722326717),
     ),
 }
-TAIL_STRETCH = 0.3
-TAIL_POLYNOMIAL = (
-    0.119623263,
-    0.120845523,
-    0.099347172,
-    0.130416286,
-    -0.057167031,
-    0.210118013,
-    -0.159378081,
-    0.036194799,
-)
 # Past these, a tail is below 1e-28 or 1e-280; going on would only produce slow subnormal numbers.
 FARTHEST = {torch.float32: 11.0, torch.float64: 36.0}
 
@@ -58,24 +49,6 @@ def _mixture(like: Tensor) -> Tensor:
     return table.view(-1, 2).T.reshape(2, -1, *[1] * like.dim())
 
 
-def _tail_over_bell(distance: Tensor) -> Tensor:
-    """Phi(-distance) / exp(-distance^2 / 2) for distance >= 0, to float32's precision."""
-    t = 1 / (1 + TAIL_STRETCH * distance)
-    polynomial = TAIL_POLYNOMIAL[-1] * t
-    for coefficient in TAIL_POLYNOMIAL[-2::-1]:
-        polynomial = (polynomial + coefficient) * t
-    return polynomial
-
-
-def log_normal_cdf(score: Tensor) -> Tensor:
-    """log Phi(score). torch's own is not vectorised, so float32 takes the tail's polynomial."""
-    if score.dtype == torch.float64:
-        return torch.special.log_ndtr(score)
-    distance = score.where(score > 0, -score)
-    log_tail = _tail_over_bell(distance).log() - 0.5 * score.square()
-    return log_tail.where(score <= 0, (1 - log_tail.clamp(min=-60).exp()).log())
-
-
 def _value_and_slopes(mean: Tensor, variance: Tensor, with_slopes: bool) -> list[Tensor]:
     # F(m, v) = exp(m + v / 2) F(-m - v, v) moves the far lower tail to where the mixture is accurate.
     tilt = mean + 0.5 * variance
@@ -85,7 +58,7 @@ def _value_and_slopes(mean: Tensor, variance: Tensor, with_slopes: bool) -> list
     scale = (variance + slope**-2).rsqrt()
     distance, is_double = (centre.abs() * scale).clamp(max=FARTHEST[mean.dtype]), mean.dtype == torch.float64
     bell = (-0.5 * distance.square()).exp() if with_slopes or not is_double else distance.new_ones(())
-    tails = 0.5 * torch.erfc(distance * math.sqrt(0.5)) if is_double else bell * _tail_over_bell(distance)
+    tails = 0.5 * torch.erfc(distance * math.sqrt(0.5)) if is_double else bell * tail_over_bell(distance)
     tail = (weight * tails).sum(0)
     probability = torch.where(centre < 0, tail, 1 - tail)
     value = probability.log() + tilt.clamp(max=0)

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from jvtorch.errors import InputError
 from jvtorch.outcomes.base import Family
 from jvtorch.outcomes.predictor import Predictor
-from jvtorch.parameters.blocks import Affine, Block, BlockPrior, Fields, Labels, Parameter, Population
+from jvtorch.parameters.blocks import Affine, Block, BlockPrior, Fields, Labels, Parameter, Population, redraw
 from jvtorch.parameters.priors import FLAT_SD, ON_THE_LINE, Choice, StandardT, group_of
 
 OBSERVED_SD, LATENT_SD = 2.5, 1.0
@@ -193,10 +193,7 @@ class OutcomePrior(BlockPrior):
         found["outcome"] = outcome if self.recentring is None else outcome - self.recentring(found["mean"], outcome)
         if not any(self.own.values()):
             return
-        own = self.block.own(found)[0].clone()
-        for column, ((_, support, _), choice) in zip(own.T, self.own.items(), strict=True):
-            if choice:
-                column[:] = torch.from_numpy(choice.draw(support.low, support.high, count, random))
+        own = redraw(self.block.own(found)[0], self.own, random)
         (first, first_choice), (basis, origin) = next(iter(self.own.items())), self.block.to_user
         found["ancillary"], intercept = family.restore(own.sort().values if first.support.increasing else own)
         if intercept is not None and first_choice:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from jvtorch.effects.layout import EffectLayout, variance_names
 from jvtorch.outcomes.expressions import evaluate, spline_column
+from jvtorch.parameters.algebra import total
 
 
 class CurveFactor(NamedTuple):
@@ -39,10 +40,23 @@ class Curves(NamedTuple):
     own_level: bool = False  # whether g reads a level to which the subject's covariates add a part of their own
 
     def __call__(self, log_variance: Tensor, variance: Tensor, bent: Mapping[str, Tensor]) -> list[list[Tensor]]:
-        """The factors of each part's curve."""
+        """The factors of each part's curve. `bent` has the values of all the other names."""
         names = variance_names(log_variance, variance) | dict(bent)
         values = [factor(names) for factor in self.factors]
         return [[values[index] for index in part] for part in self.parts]
+
+    def lines(self, factors: list[list[Tensor]], rows: Tensor, terms: int) -> list[tuple[Tensor, Tensor | None]]:
+        """Each linear predictor's offset and slopes, from `Predictor.weights` times the covariates, (rows, ...).
+
+        The slopes are in the q deviations of b, and then in an own level. They are None if there are none.
+        """
+        sloped = [curve for curve, has_slopes in zip(factors, self.has_slopes, strict=True) if has_slopes]
+        sizes, lines = [len(factors), *[terms + self.own_level] * len(sloped)], []
+        for offsets, *slopes in (each.split(sizes) for each in rows.split(sum(sizes))):
+            offset = total([reduce(mul, curve, each) for curve, each in zip(factors, offsets.unbind(), strict=True)])
+            parts = [reduce(mul, curve, slope) for curve, slope in zip(sloped, slopes, strict=True)]
+            lines.append((offset, total(parts) if parts else None))
+        return lines
 
 
 class Predictor(NamedTuple):
@@ -64,6 +78,7 @@ class Predictor(NamedTuple):
             latents[..., self.layout.log_variance],
         )
         bent = dict(zip(self.curves.bent, (coefficients @ self.directions.T).unbind(-1), strict=True))
+        bent |= self.layout.further_named(latents.unbind(-1))
         one = torch.ones_like(log_variance)
         curves = [reduce(mul, factors, one) for factors in self.curves(log_variance, log_variance.exp(), bent)]
         affine = self.loadings[:, 0] + coefficients @ self.loadings[:, 1:].T
@@ -86,3 +101,9 @@ class Predictor(NamedTuple):
             if has_slopes:
                 rows.append(effects * (member * directions))
         return torch.cat(rows, 2).flatten(1, 2) @ self.mixing
+
+
+def covariate_rows(weights: Tensor, covariates: Tensor) -> Tensor:
+    """`Predictor.weights` times covariates (k, subjects), as (rows, chains, 1, subjects)."""
+    weights = weights.to(covariates.dtype).transpose(0, 1)
+    return (weights.flatten(0, 1) @ covariates).unflatten(0, weights.shape[:2])[:, :, None]

@@ -7,14 +7,14 @@ marker is a standardised residual and the designs are orthonormal. From there it
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, override
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jvtorch.parameters.priors import Choice, StandardT, group_of
-from jvtorch.runtime.tensors import HoldsTensors
+from jvtorch.parameters.priors import FLAT_SD, Choice, StandardT, group_of
+from jvtorch.runtime.tensors import HoldsTensors, map_tensors
 
 type Fields = dict[str, Tensor]  # some of a `Population`'s
 
@@ -54,6 +54,7 @@ class Labels(NamedTuple):
     effects: Sequence[str]
     effect_covariates: Sequence[str]
     classes: Sequence[str]
+    between: Sequence[str]
 
 
 class Population(NamedTuple):
@@ -66,6 +67,9 @@ class Population(NamedTuple):
     residual: Tensor  # (chains, ...): see `Residuals`
     ancillary: Tensor  # (chains, a): see `Family`
     outcome: Tensor  # (chains, columns): for each linear predictor in turn
+    noise: Tensor | None = None  # (chains, ...): see `MarkerDistribution`
+    curve: Tensor | None = None  # (chains, ...): see `RisingCurve`
+    between: Tensor | None = None  # (chains, w): see `BetweenVariance`
 
     @property
     def covariance(self) -> Tensor:
@@ -79,7 +83,15 @@ class Population(NamedTuple):
 
     def select(self, chains: slice) -> Population:
         """Some of the batch."""
-        return Population(*(field[chains] for field in self))
+        return map_tensors(lambda field: field[chains], self)
+
+    def average(self) -> Population:
+        """The batch's mean, as a batch of one."""
+        return map_tensors(lambda field: field.mean(0, keepdim=True), self)
+
+    def repeat(self, count: int) -> Population:
+        """The batch so many times over."""
+        return map_tensors(lambda field: field.repeat(count, *[1] * (field.dim() - 1)), self)
 
 
 @dataclass(frozen=True)
@@ -141,6 +153,75 @@ class Block(HoldsTensors):
     def inside(self, free: Tensor) -> Tensor:
         """Free numbers kept so far from their boundary that a covariance can be factored."""
         return free
+
+
+@dataclass(frozen=True)
+class FieldBlock(Block):
+    """A block whose free numbers are one field of `Population`, and by default independent normals about zero."""
+
+    field: ClassVar[str]
+    prior_sd: ClassVar[float] = 1.0
+
+    def with_slopes(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        """Its parameters in the user's units, and the log of each one's slope in its own free number."""
+        raise NotImplementedError
+
+    def to_free(self, values: Tensor) -> Tensor:
+        """Undo `with_slopes`."""
+        raise NotImplementedError
+
+    @override
+    def constrain(self, free: Tensor, found: Fields) -> None:
+        found[self.field] = free
+
+    @override
+    def unconstrain(self, found: Fields) -> Tensor:
+        return found[self.field]
+
+    @override
+    def report(self, population: Population) -> Tensor:
+        return self.with_slopes(getattr(population, self.field))[0]
+
+    @override
+    def restore(self, values: Tensor) -> Fields:
+        return {self.field: self.to_free(values)}
+
+    @override
+    def prior(self, choices: Mapping[str, Choice], parameters: list[Parameter]) -> FieldPrior:
+        own = {each: each.choice(choices) for each in parameters}
+        sd = torch.tensor([FLAT_SD if choice else self.prior_sd for choice in own.values()], dtype=torch.float64)
+        return FieldPrior(StandardT.normal(sd.square().diag()), self, own, StandardT.chosen(list(own.values())))
+
+
+@dataclass(frozen=True)
+class FieldPrior(BlockPrior):
+    """The user's priors are on the reported parameters, so they stand apart from `standard`."""
+
+    block: FieldBlock
+    own: dict[Parameter, Choice | None]
+    stated: StandardT
+
+    @override
+    def terms(self, population: Population) -> tuple[list[Tensor], list[Tensor]]:
+        free = getattr(population, self.block.field)
+        return [free], [self.stated.log_density_through(*self.block.with_slopes(free))] if any(
+            self.own.values()
+        ) else []
+
+    @override
+    def draw(self, count: int, random: np.random.Generator, found: Fields) -> None:
+        found[self.block.field] = free = self.standard.draw(count, random)
+        if any(self.own.values()):
+            found |= self.block.restore(redraw(self.block.with_slopes(free)[0], self.own, random))
+
+
+def redraw(values: Tensor, own: Mapping[Parameter, Choice | None], random: np.random.Generator) -> Tensor:
+    """Values (count, parameters), with those that have a prior of the user's drawn from it."""
+    values = values.clone()
+    for column, ((_, support, _), choice) in zip(values.T, own.items(), strict=True):
+        if choice:
+            column[:] = torch.from_numpy(choice.draw(support.low, support.high, len(values), random))
+    return values
 
 
 class Affine(NamedTuple):

@@ -18,6 +18,7 @@ ARGUMENTS = {
     "half_normal": ("s",),
     "half_student_t": ("df", "s"),
     "gamma_precision": ("shape", "rate"),
+    "gamma": ("shape", "rate"),
     "lkj": ("eta",),
     "inverse_wishart": ("k", "s"),
 }
@@ -62,6 +63,8 @@ class Choice(NamedTuple):
 
     def require(self, key: str, accepted: Sequence[str]) -> None:
         """Refuse a family that is not `accepted`."""
+        if not accepted:
+            raise InputError(f"{key} takes its default prior alone.")
         if self.family not in accepted:
             raise InputError(f"{key} cannot have a {self.family} prior. It takes {' or '.join(accepted)}.")
 

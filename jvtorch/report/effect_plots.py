@@ -14,7 +14,6 @@ from jvtorch.analysis.contrasts import effects as effects_table
 from jvtorch.data.subject_ids import match_subjects
 from jvtorch.errors import InputError
 from jvtorch.formulas.design import spline_argument
-from jvtorch.formulas.terms import is_latent
 from jvtorch.report.data_plots import sample_by_outcome, time_axis, trajectory
 from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, histogram, name_axes, panels, plain
 from jvtorch.values.columns import label
@@ -122,12 +121,12 @@ def effects(
         axis.axhline(0, color=GREY, linewidth=0.8)
         axis.fill_between(curve.index, curve["2.5%"], curve["97.5%"], color=BLUE, alpha=0.2, linewidth=0)
         axis.plot(curve.index, curve.iloc[:, 0], color=BLUE)
-        rug = contrasts.quantiles(name, np.arange(1, 100, 2) / 100) if is_latent(name) else np.zeros(0)
+        rug = contrasts.quantiles(name, np.arange(1, 100, 2) / 100) if contrasts.is_latent(name) else np.zeros(0)
         if individuals and fit.has_data:
-            own = (fit.subject_effects() if is_latent(name) else fit.cohort.tables.subjects)[name].dropna()
+            own = (fit.subject_effects() if contrasts.is_latent(name) else fit.cohort.tables.subjects)[name].dropna()
             rug = np.random.default_rng(0).permutation(own.to_numpy(float))[:RUG_TICKS]
         # A spline's band can be vast in the last percent of subjects, and would flatten the rest.
-        bulk = curve.loc[slice(*contrasts.quantiles(name, [0.025, 0.975]))] if is_latent(name) else curve
+        bulk = curve.loc[slice(*contrasts.quantiles(name, [0.025, 0.975]))] if contrasts.is_latent(name) else curve
         reach = max(bulk.abs().max().max(), 1e-3)
         axis.set_ylim(
             max(curve.min().min(), -1.5 * reach) - 0.1 * reach, min(curve.max().max(), 1.5 * reach) + 0.05 * reach

@@ -11,10 +11,12 @@ from jvtorch.fitting.result import Result
 from jvtorch.formulas.specification import Specification
 from jvtorch.formulas.terms import BASES, Term, is_latent, variables
 from jvtorch.joint.prior import GROUPS
-from jvtorch.markers import coefficients, residuals
-from jvtorch.markers.normal import NormalMarker
+from jvtorch.markers import between, coefficients, ordinal, residuals, transform
+from jvtorch.markers.ordinal import RatingScale
+from jvtorch.markers.table import DISTRIBUTIONS
 from jvtorch.outcomes.parameters import DEFAULT_PRIOR
 from jvtorch.parameters.priors import group_of
+from jvtorch.values.columns import label
 
 WIDTH = 110
 MEANINGS = {
@@ -34,28 +36,64 @@ def _section(title: str, rows: dict[str, str]) -> list[str]:
     return ["", title, *(f"  {name:<{width}}  {text}" for name, text in rows.items())] if rows else []
 
 
+def _options(model: Specification) -> dict[str, str]:
+    """What each option of the marker does to the meaning of the estimates."""
+    name, rows = model.marker_response.variables[0], {}
+    if model.distribution == "student_t":
+        rows["distribution"] = "Student t: `variance` and `sd` are of its scale, which stray values hardly move"
+    if model.distribution == "ordinal":
+        rows["distribution"] = "ordinal: estimates are of a normal variable that the cutpoints turn into ratings"
+    if model.limits:
+        ends = zip(("below", "above"), model.limits, strict=True)
+        words = " and ".join(f"at or {way} {label(limit)}" for way, limit in ends if limit is not None)
+        rows["limits"] = f"{name} is censored {words}; estimates are of the uncensored marker"
+    if model.transform:
+        rows["transform"] = "estimates are on a learned scale; transform[a|b] is its slope at b over that at a"
+    if model.residual == "unstructured":
+        rows["residuals"] = f"a correlation for each pair of values of {model.time}"
+    elif model.random_inertia:
+        rows["residuals"] = (
+            f"correlated by inertia ** (median gaps in {model.time}); residual_corr is the median inertia"
+        )
+    elif model.residual == "ar1":
+        rows["residuals"] = f"correlated by residual_corr ** (the gap in {model.time})"
+    return rows
+
+
 def _marker_equations(model: Specification) -> dict[str, str]:
     structure = {
         "all": "all correlated",
         "coefficients": "the coefficients correlated, log_variance independent of them",
         "none": "all independent",
     }
-    mean = f"population({_sum(model.marker_terms)})" + f" + own({_sum(model.random_terms)})" * bool(model.random_terms)
-    slopes = [term for term in model.variance_terms if term]
-    variance = "variance" + f" * exp({_sum(slopes)}, less its average)" * bool(slopes)
-    equations = {"marker": f"{model.marker_response.text} ~ {NormalMarker.equation.format(mean, variance)}"}
-    if model.residual != "independent":
-        equations["residuals"] = {
-            "ar1": f"correlated by residual_corr ** (the gap in {model.time})",
-            "unstructured": f"a correlation for each pair of values of {model.time}",
-        }[model.residual]
-    if model.random_terms and model.random_variance:
-        equations["subject"] = f"(b, log_variance) ~ Normal, {structure[model.correlate]}"
+    widening = f" * exp(({_sum(model.between_terms)}, less its average) / 2)" * bool(model.between_terms)
+    mean = f"population({_sum(model.marker_terms)})" + f" + own({_sum(model.random_terms)}){widening}" * bool(
+        model.random_terms
+    )
+    slopes = [_sum(terms) for terms in [[term for term in model.variance_terms if term]] if terms]
+    slopes += [f"own({_sum(model.own_variance_terms)})"] * bool(model.own_variance_terms)
+    variance = "variance" + f" * exp({' + '.join(slopes)}, less its average)" * bool(slopes)
+    left = model.marker_response.text
+    left = (
+        f"transform({left})"
+        if model.transform
+        else f"what underlies {left}"
+        if model.distribution == "ordinal"
+        else left
+    )
+    equations = {"marker": f"{left} ~ {DISTRIBUTIONS[model.distribution].equation.format(mean, variance)}"} | _options(
+        model
+    )
+    further = ", u1, ..." * bool(model.own_variance_terms) + ", inertia" * model.random_inertia
+    if model.random_terms and (model.random_variance or further):
+        effects = f"(b{', log_variance' * bool(model.random_variance)}{further})"
+        equations["subject"] = f"{effects} ~ Normal, {structure[model.correlate]}"
     elif model.random_terms:
         relation = "independent" if model.correlate == "none" else "correlated"
         equations["subject"] = f"b ~ Normal, {relation}; the variance is the same for all"
     else:
-        equations["subject"] = "log_variance ~ Normal" if model.random_variance else "no effects of its own"
+        effects = ("log_variance" * bool(model.random_variance) + further).removeprefix(", ")
+        equations["subject"] = f"{effects} ~ Normal" if effects else "no effects of its own"
     if model.effect_terms:
         equations["their means"] = f"shift with {_sum(model.effect_terms)}; `random_sd` is the spread that is left"
     return equations
@@ -72,11 +110,12 @@ def describe_model(model: Specification, random_columns: list[str] | None = None
     if model.until is not None:
         equations["visits"] = f"those with {model.time} <= {model.until}"
     used = set(filter(is_latent, variables(model.outcome_terms))) | set(
-        ["variance", "log_variance"] * model.random_variance
+        ["variance", "log_variance"] * bool(model.random_variance)
     )
     meanings = coefficient_meanings(model, random_columns) | {
         name: text for name, text in MEANINGS.items() if name in used
     }
+    meanings |= further_meanings(model, None)
     lines = _section(f"Joint model, by {model.subject}", equations)[1:] + _section("Each subject's own", meanings)
     return "\n".join(lines + _section("Priors", prior_table(model) if priors else {}))
 
@@ -95,6 +134,17 @@ def coefficient_meanings(model: Specification, random_columns: list[str] | None)
     return meanings
 
 
+def further_meanings(model: Specification, slope_columns: list[str] | None) -> dict[str, str]:
+    """What u1, u2, ... and inertia are."""
+    meanings = {
+        f"u{index}": f"slope of the log variance in {name}" for index, name in enumerate(slope_columns or [], 1)
+    }
+    if model.own_variance_terms and slope_columns is None:
+        meanings["u1, ..."] = f"slopes of the log variance in the columns of {_sum(model.own_variance_terms)}"
+    inertia = "residual correlation at the median gap; its random_sd is of its atanh (its logit, if gaps are uneven)"
+    return meanings | ({"inertia": inertia} if model.random_inertia else {})
+
+
 def prior_table(model: Specification) -> dict[str, str]:
     """Each prior in force, by the name or group that it applies to."""
     given, defaults = (
@@ -102,17 +152,30 @@ def prior_table(model: Specification) -> dict[str, str]:
         coefficients.DEFAULT_PRIORS | covariance.DEFAULT_PRIORS | {"outcome": DEFAULT_PRIOR},
     )
     wishart, terms = "covariance" in given, model.random_terms
-    joins_variance = model.random_variance and model.correlate == "all"
+    further = len(model.own_variance_terms) + model.random_inertia
+    joins_variance = (model.random_variance or further) and model.correlate == "all"
+    is_alone = not terms and not (joins_variance and further + bool(model.random_variance) > 1)
     absent = {
         covariance.SPREAD: "random_sd" in given or (wishart and joins_variance) or not model.random_variance,
         "random_sd": wishart or not terms,
-        "random_corr": wishart or model.correlate == "none" or not terms or (terms == [()] and not joins_variance),
+        "random_corr": wishart or model.correlate == "none" or is_alone or (terms == [()] and not joins_variance),
         "outcome": model.outcome is None,
         "effect_mean": not model.effect_terms,
     }
     defaults["log_variance"] += coefficients.SLOPES_DEFAULT * (len(model.variance_terms) > 1)
     if model.residual != "independent":
         defaults["residual_corr"] = residuals.DEFAULT_PRIORS[model.residual]
+    if further and "random_sd" not in given and not (wishart and joins_variance):
+        names = ", ".join(further_meanings(model, None))
+        defaults[f"random_sd[{names}]"] = f"half_normal({covariance.FURTHER_SCALE:g}), for a slope per SD of its term"
+    optional = {
+        "transform": transform.DEFAULT_PRIOR * bool(model.transform),
+        "marker_cutpoint": ordinal.DEFAULT_PRIOR * (model.distribution == "ordinal"),
+        "log_between_variance": between.DEFAULT_PRIOR * bool(model.between_terms),
+    }
+    defaults |= DISTRIBUTIONS[model.distribution].default_priors | {
+        name: text for name, text in optional.items() if text
+    }
     if model.outcome is not None:
         defaults["outcome"] += ", for the standardised outcome" * (
             model.family_type.is_number and model.family_type.is_continuous
@@ -156,6 +219,21 @@ def data_rows(result: Result) -> dict[str, str]:
         rows["floored"] = (
             f"{data.floored:,} subjects vary too little to measure (the marker's rounding step is {step:.3g})"
         )
+    if data.censored:
+        rows["censored"] = f"{data.censored:,} visits ({data.censored / data.visits:.0%}) are at or beyond `limits`"
+    if isinstance(curve := result.blueprint.joint.curve, RatingScale):
+        fixed = [[*curve.cutpoints.items()][place] for place in curve.anchors]
+        rows["fixed, to set the scale"] = ", ".join(f"{name} = {knot:g}" for name, knot in fixed)
+    elif curve:
+        rows["fixed, to set the scale"] = "the transform keeps {:g} and {:g}".format(
+            *(curve.knots[at] for at in curve.anchors)
+        )
+    if encoding.model.random_inertia:
+        own = result.blueprint.joint.residuals
+        spacing = (
+            "visits are evenly spaced, so inertia" if own.inertia == "signed" else "gaps are uneven, so no inertia"
+        )
+        rows["median gap"] = f"{own.gap:.4g}; {spacing} may be negative"
     if not encoding.model.time:
         rows["order of visits"] = f"by {encoding.time}, for want of `time`" if encoding.time else "none, without `time`"
     if data.date_columns:
@@ -175,7 +253,9 @@ def method_line(result: Result) -> str:
         "svi": f"SVI, {run.warmup:,} steps, {draws:,} draws, seed {run.seed}",
         "ml": "maximum likelihood (no priors)",
     }[run.method]
-    nodes = f", {run.rule.nodes} nodes" * result.blueprint.joint.layout.random_variance
+    nodes = ", collapsed integral" + f" with {run.rule.nodes} nodes" * result.blueprint.joint.layout.random_variance
+    if run.rule.by_points:
+        nodes = f", {run.rule.nodes} {'renewed' if run.method == 'hmc' else 'fixed'} points a subject"
     return f"{how}, on {run.device}, {'compiled' if run.compiled else 'not compiled'}{nodes}"
 
 
@@ -247,13 +327,15 @@ def describe_result(result: Result) -> str:
     """The model in brief, the data used and left out, the estimates and the verdict."""
     model = result.blueprint.encoding.model
     formulas = {"marker": model.marker} | ({"variance": model.variance} if len(model.variance_terms) > 1 else {})
-    formulas |= {"residuals": _marker_equations(model)["residuals"]} if model.residual != "independent" else {}
+    formulas |= ({"between_variance": model.between_variance} if model.between_terms else {}) | _options(model)
     if model.outcome:
         formulas["outcome"] = model.outcome
         formulas["family"] = f"{model.family}; fit.effects() gives each {model.family_type.effect_scale}"
     if result.blueprint.joint.marker.shifts.pairs:
         formulas["effect_mean"] = "how covariates shift each effect's mean; `random_sd` is the spread that is left"
-    own = coefficient_meanings(model, result.blueprint.encoding.random.names)
+    encoding = result.blueprint.encoding
+    own = coefficient_meanings(model, encoding.random.names)
+    own |= further_meanings(model, encoding.own_variance.names if encoding.own_variance else [])
     lines = _section(f"Joint model fitted by {method_line(result)}", formulas | own)[1:] + _section(
         "Data", data_rows(result)
     )

@@ -32,6 +32,6 @@ def list_tensors(tree: object) -> list[Tensor]:
     return [tree] if isinstance(tree, Tensor) else []
 
 
-def to_device[Tree](tree: Tree, device: torch.device) -> Tree:
+def to_device[Tree](tree: Tree, device: torch.device | None) -> Tree:
     """Copy `tree` with its tensors on a device."""
     return map_tensors(lambda tensor: tensor.to(device), tree)

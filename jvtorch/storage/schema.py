@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from jvtorch.data.average_visit import AverageVisit
-from jvtorch.data.cohort import Encoding
+from jvtorch.data.cohort import Centred, Encoding
 from jvtorch.data.effect_covariates import EffectCovariates
 from jvtorch.data.responses import OutcomeCoding
+from jvtorch.density.renewed import PointsState
 from jvtorch.effects.covariance import EffectCovariance
 from jvtorch.effects.layout import EffectLayout
 from jvtorch.effects.traits import AverageDesigns, Shifts
@@ -31,9 +32,13 @@ from jvtorch.inference.transport import Bend, Transport
 from jvtorch.integrals.base import Quadrature
 from jvtorch.joint.parameters import JointParameters
 from jvtorch.joint.spread import Spread
+from jvtorch.markers.between import BetweenVariance
 from jvtorch.markers.coefficients import MarkerCoefficients
+from jvtorch.markers.ordinal import RatingScale
 from jvtorch.markers.reduction import Floor
 from jvtorch.markers.residuals import Residuals
+from jvtorch.markers.table import DISTRIBUTIONS
+from jvtorch.markers.transform import SplineTransform
 from jvtorch.outcomes.base import Family
 from jvtorch.outcomes.parameters import OutcomeParameters, Recentring
 from jvtorch.outcomes.table import FAMILIES
@@ -75,47 +80,55 @@ def _blueprint(**attributes: Any) -> Blueprint:
 SCHEMA = {
     "fit": Record(Result, "blueprint draws statistics data run cohort_spread maximum"),
     "checkpoint": Record(
-        Checkpoint, "blueprint fingerprint method seed device generator compile_from rule quadrature_error modes state"
+        Checkpoint,
+        "blueprint fingerprint method seed device generator compile_from rule quadrature_error modes state points",
     ),
     "data": Record(
         DataUsed,
         "subjects visits without_visits with_outcome classes floored visits_left_out outcomes_left_out date_columns "
-        "fingerprint subjects_left_out",
+        "fingerprint subjects_left_out censored",
     ),
     "run": Record(RunRecord, "method seed device compiled rule quadrature_error warmup settled modes pareto_k"),
     "spread": Record(Spread, "centre covariance shares means variances"),
     "maximum": Record(Maximum, "table inside log_likelihood boundary undetermined"),
-    "quadrature": Record(Quadrature, "double nodes fineness"),
+    "quadrature": Record(Quadrature, "double nodes fineness by_points"),
+    "points": Record(PointsState, "seed is_pinned anchors tilt renewals counters"),
     "blueprint": Record(Blueprint, "encoding parameters=joint floor weakly_identified", _blueprint),
     "encoding": Record(
         Encoding,
         "model marker fixed random variance varying typical_visit time typical_times covariates outcome typical "
-        "effect_covariates average_visit",
+        "effect_covariates average_visit own_variance between",
     ),
     "model": Record(
         Specification,
         "subject marker random outcome family variance random_variance correlate time residual until reference priors "
-        "rounding levels baseline effect_covariates",
+        "rounding levels baseline effect_covariates distribution limits transform between_variance random_inertia",
     ),
     "design": Record(Design, "levels transform_state names owners", lambda **rest: Design([], **rest)),
+    "centred": Record(Centred, "design centre"),
     "coding": Record(OutcomeCoding, "levels response offset entry duration"),
     "effect_covariates": Record(EffectCovariates, "design stand_ins centre root"),
     "average_visit": Record(AverageVisit, "steady visits weights"),
     "floor": Record(Floor, "rounding heavily_tied exact"),
-    "parameters": Record(JointParameters, "marker effects residuals twins average outcome"),
+    "parameters": Record(
+        JointParameters, "marker effects residuals twins average outcome distribution curve between variance_twins"
+    ),
+    "transform": Record(SplineTransform, "knots anchors"),
+    "ratings": Record(RatingScale, "knots anchors ratings"),
+    "between": Record(BetweenVariance, "basis"),
     "marker": Record(MarkerCoefficients, "mean log_variance shifts flat_mean"),
     "affine": Record(Affine, "basis origin"),
     "shifts": Record(Shifts, "pairs basis loadings carry"),
     "effects": Record(EffectCovariance, "layout basis"),
-    "layout": Record(EffectLayout, "terms random_variance correlate has_intercept"),
-    "residuals": Record(Residuals, "kind gap grid"),
+    "layout": Record(EffectLayout, "terms random_variance correlate has_intercept slopes inertia"),
+    "residuals": Record(Residuals, "kind gap grid inertia"),
     "average_designs": Record(AverageDesigns, "fixed random own_random"),
     "outcome": Record(OutcomeParameters, "family basis blur is_latent recentring covariate_scaling knots"),
     "recentring": Record(Recentring, "weights offset shear changed"),
     "hmc": Record(
         SamplerState,
         "transport point step_size suspect_step length phase nearly_normal window warmup_iterations gradients goal "
-        "records",
+        "records noise",
         lambda records, **rest: SamplerState(records=list(records), **rest),
     ),
     "svi": Record(VariationalState, "start weights rate stages settled"),
@@ -125,6 +138,7 @@ SCHEMA = {
     "gaussian": Record(Gaussian, "centre scale"),
     "bend": Record(Bend, "normal offset push skew"),
 } | {f"family {name}": Record(kind, kind.stored) for name, kind in (FAMILIES | {"none": Family}).items()}
+SCHEMA |= {f"marker {name}": Record(kind, "") for name, kind in DISTRIBUTIONS.items() if name != "ordinal"}
 _NAMES = {record.kind: name for name, record in SCHEMA.items()}
 
 
@@ -142,6 +156,7 @@ def from_stored(value: Any) -> Any:
     """Build the records in a value. They are of the schema's classes and no others."""
     if isinstance(value, Stored):
         record = SCHEMA[value.name]
-        found = {attribute: from_stored(value.fields[key]) for key, attribute in record.attributes.items()}
+        fields = record.attributes.items()  # one that an older file lacks takes its class's default
+        found = {attribute: from_stored(value.fields[key]) for key, attribute in fields if key in value.fields}
         return (record.build or record.kind)(**found)
     return type(value)(map(from_stored, value)) if isinstance(value, list | tuple) else value

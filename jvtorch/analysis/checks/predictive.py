@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from jvtorch.analysis.checks.advice import with_advice
 from jvtorch.analysis.checks.table import PILES, TAILS, Rows, check_table
 from jvtorch.analysis.least_squares import SubjectRegression
 from jvtorch.analysis.occasions import NO_ORDER, Occasions, stand_in
@@ -59,7 +60,8 @@ def posterior_checks(result: Result, cohort: Cohort, seed: int) -> Checks:
             pairs.append((observed | own, statistics.shape(marker) | replicated))
     p_values[cohort.counts == 0] = torch.nan
     subjects = pd.DataFrame({"visits": cohort.counts.numpy(), "p_value": p_values.numpy()}, cohort.ids)
-    return Checks(check_table(pairs, statistics.notes, len(cohort.marker)), subjects, overlay.table(), list(found[0]))
+    table = with_advice(check_table(pairs, statistics.notes, len(cohort.marker)), blueprint.encoding.model)
+    return Checks(table, subjects, overlay.table(), list(found[0]))
 
 
 def prior_checks(encoding: Encoding, cohort: Cohort, seed: int) -> Checks:
@@ -178,13 +180,21 @@ class _Overlay:
             cohort.marker.median(),
             blueprint.encoding.marker.names[0],
         )
+        self.limits, self.has_ratings = cohort.limits, blueprint.encoding.model.distribution == "ordinal"
         self.edges = _bin_edges(cohort, self.step)
         self.densities = {"observed": _density(cohort.marker, self.edges)}
 
     def add(self, marker: Tensor) -> Tensor:
         """Returns the replicate rounded like the data."""
-        if self.step > 0:
-            marker.sub_(self.origin).div_(self.step).round_().mul_(self.step).add_(self.origin)
+        if self.step > 0 and not self.has_ratings:
+            rounded = ((marker - self.origin) / self.step).round() * self.step + self.origin
+            if self.limits is not None:  # only a censored value is at a limit, as the likelihood has it
+                low, high = self.limits.T
+                inside = rounded + self.step * (
+                    (rounded <= low + 1e-6 * self.step).double() - (rounded >= high - 1e-6 * self.step).double()
+                )
+                rounded = inside.clamp(low, high).where((low < marker) & (marker < high), marker)
+            marker = rounded
         if len(self.densities) <= OVERLAID:
             self.densities[f"replicate {len(self.densities)}"] = _density(marker, self.edges)
         return marker

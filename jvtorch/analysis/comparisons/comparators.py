@@ -14,8 +14,8 @@ from jvtorch.errors import DataWarning, InputError
 from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.pilot import MarkerMode, fit_marker, scale_outcome
 from jvtorch.fitting.wald import NORMAL_QUANTILE
+from jvtorch.integrals.base import Index
 from jvtorch.outcomes.regressions import regress
-from jvtorch.parameters.blocks import Population
 
 COLUMNS = ["estimate", "se", "2.5%", "97.5%", "subjects"]
 PER_SD = ", per SD"
@@ -26,7 +26,7 @@ def two_stage(encoding: Encoding, cohort: Cohort, knots: dict[str, list[float]] 
     """See `JointModel.two_stage`. `knots` are those of a fit, where the table is to stand beside one."""
     if encoding.covariates is None:
         raise InputError("A two-stage fit needs a model with an outcome.")
-    mode = fit_marker(encoding, cohort, MODE_SUBJECTS)
+    mode = fit_marker(encoding, cohort, MODE_SUBJECTS // (10 if encoding.model.beyond_normal else 1))
     blueprint = mode.blueprint.with_outcome(scale_outcome(mode, cohort, knots))
     regression = SubjectRegression(blueprint, cohort)
     assert blueprint.joint.outcome.predictor is not None
@@ -36,6 +36,9 @@ def two_stage(encoding: Encoding, cohort: Cohort, knots: dict[str, list[float]] 
         "empirical Bayes": _empirical_bayes_design(blueprint, cohort, mode),
     }
     fits = {method: _second_stage(blueprint, cohort, design, names) for method, design in designs.items()}
+    if further := [name for term in encoding.model.outcome_terms for factor in term for name in factor.further]:
+        empty = fits["least squares"][0].assign(**dict.fromkeys(COLUMNS[:4], np.nan))
+        fits["least squares"] = empty, f"a subject's own regression gives no {further[0]}"
 
     is_observed = ~blueprint.joint.outcome.is_latent[: len(names)].bool()
     adjusters = designs["empirical Bayes"][:, is_observed]
@@ -67,11 +70,18 @@ def _least_squares_design(
     joint, predictor = blueprint.joint, blueprint.joint.outcome.predictor
     assert predictor is not None
     mean = joint.marker.mean(mode.population.mean)[0]
-    deviations, residuals = regression.solve(cohort.marker - cohort.fixed @ mean)
-    squares = regression.total(residuals.square()).maximum(mode.integrator.subjects.floor * joint.marker.unit**2)
+    marker = blueprint.instrument(None).modelled(cohort.marker, mode.population)[0]
+    deviations, residuals = regression.solve(marker - cohort.fixed @ mean)
+    if joint.between is not None:
+        widening = (cohort.between @ joint.between.report(mode.population)[0] / 2).exp()
+        deviations = deviations * (cohort.counts / regression.total(widening)).nan_to_num(1)[:, None]
+    floor = blueprint.floor.under(mode.statistics, float(joint.marker.unit))[0] * joint.marker.unit**2
+    squares = regression.total(residuals.square()).maximum(floor)
     covariates = blueprint.joint.outcome.standardise(cohort.covariates)
-    effects = torch.column_stack([joint.twins @ mean + deviations, (squares / regression.freedom).log()])
-    design = predictor.design(joint.latents(mode.population, effects, mode.integrator.subjects.traits), covariates)
+    effects = joint.centre(mode.population).repeat(len(squares), 1)
+    effects[:, joint.layout.coefficients] += deviations
+    effects[:, joint.layout.log_variance] = (squares / regression.freedom).log()
+    design = predictor.design(joint.latents(mode.population, effects, mode.integrator.traits), covariates)
     return design.where(
         ((regression.freedom >= joint.layout.random_variance) & (regression.rank == deviations.shape[1]))[:, None],
         torch.nan,
@@ -82,10 +92,10 @@ def _empirical_bayes_design(blueprint: Blueprint, cohort: Cohort, mode: MarkerMo
     """The design's expectation given each subject's marker, at the marker model's mode."""
     predictor, covariates = blueprint.joint.outcome.predictor, blueprint.joint.outcome.standardise(cohort.covariates)
     assert predictor is not None
-    population = Population(*(field.expand(4, *field.shape[1:]) for field in mode.population))
+    population = mode.population.repeat(4)
 
-    def expectation(chunk: slice, effects: Tensor) -> Tensor:
-        latents = blueprint.joint.latents(population, effects, mode.integrator.subjects.traits.select(chunk))
+    def expectation(chunk: Index, effects: Tensor) -> Tensor:
+        latents = blueprint.joint.latents(population, effects, mode.integrator.traits.select(chunk))
         return predictor.design(latents, covariates[chunk]).mean((0, 1))
 
     return torch.from_numpy(mode.integrator.map_effects(expectation, population, 64, with_outcome=False))

@@ -11,10 +11,10 @@ from torch import Tensor
 from jvtorch.data.cohort import Cohort
 from jvtorch.data.ordering import sort_rows
 from jvtorch.errors import ConvergenceWarning, InputError
+from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.result import Result
 from jvtorch.inference.diagnostics import MAX_PARETO_K, smooth_weights
 from jvtorch.integrals.base import enough
-from jvtorch.outcomes.base import Family
 from jvtorch.parameters.blocks import Population
 
 # One subject matters less in a larger cohort, so its weights are flatter and fewer draws serve.
@@ -66,7 +66,7 @@ def summarise_loo(pointwise: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame([row | {"p_loo": pointwise["p_loo"].sum(), "high_pareto_k": high}], ["loo"])
 
 
-def require_same_data(cohorts: Mapping[str, Cohort], families: Mapping[str, Family]) -> None:
+def require_same_data(cohorts: Mapping[str, Cohort], blueprints: Mapping[str, Blueprint]) -> None:
     """Densities compare only if they are of the same numbers."""
     (first_name, first), *others = cohorts.items()
 
@@ -75,13 +75,24 @@ def require_same_data(cohorts: Mapping[str, Cohort], families: Mapping[str, Fami
 
     def measure(name: str) -> object:
         """Classes and counts have probabilities, but numbers and times have densities."""
-        return families[name].is_continuous, [each.nan_to_num(-1).tolist() for each in cohorts[name].observations[2:]]
+        return blueprints[name].joint.outcome.family.is_continuous, [
+            each.nan_to_num(-1).tolist() for each in cohorts[name].observations[2:]
+        ]
+
+    def censored(name: str) -> object:
+        """Ratings and censored values have probabilities too."""
+        side = blueprints[name].instrument(cohorts[name].limits).read(cohorts[name].marker).side
+        return blueprints[name].encoding.model.distribution == "ordinal", 0 if side is None else int(side.abs().sum())
 
     for name, other in others:
         same = {
             "subjects": len(first.ids) == len(other.ids) and bool((first.ids == other.ids).all()),
             "visits": first.counts.equal(other.counts),
             "marker values or transform": np.array_equal(marker(first), marker(other)),
+            "`limits` or use of an ordinal marker (a probability is not a density; use fit.check())": censored(
+                first_name
+            )
+            == censored(name),
             "outcomes (a missing covariate leaves an outcome out)": first.outcome.nan_to_num(-1).equal(
                 other.outcome.nan_to_num(-1)
             ),

@@ -43,12 +43,15 @@ def power_sensitivity(
     """See `JointModel.power_sensitivity`."""
     if model.outcome is None:
         raise InputError("The sensitivity of the outcome's effects needs a model with an outcome.")
+    if model.transform or model.distribution == "ordinal":
+        raise InputError("This model learns the marker's scale itself, so no power of the marker would change it.")
     own = _written_power(model.marker_response)
-    raw = read_cohort(_with_power(model, 1), visits, subjects)[1].marker
+    raw = (plain := read_cohort(_with_power(model, 1), visits, subjects)[1]).marker
     name, values = model.marker_response.variables[0], raw.numpy()
     if values.min() < 0:
         raise InputError(f"A power transform needs a marker of zero or more, but {name} reaches {values.min():g}.")
-    zeros, positive = int((values == 0).sum()), values[values > 0]
+    is_exact = np.full(len(values), True) if plain.limits is None else (raw[:, None] != plain.limits).all(1).numpy()
+    zeros, positive = int((values == 0).sum()), values[(values > 0) & is_exact]  # a censored value has no Jacobian
 
     @cache
     def log_likelihood(power: float) -> float:
@@ -56,8 +59,11 @@ def power_sensitivity(
         encoding, cohort = encode_cohort(_with_power(model, power), visits, subjects)
         mode = fit_marker(encoding, cohort, LIKELIHOOD_SUBJECTS)
         jacobian = len(positive) * math.log(abs(power) or 1) + (power - 1) * np.log(positive).sum()
-        if zeros:  # a zero stands for anything below half a rounding step, where the slope is finite on average
-            jacobian += zeros * (power - 1) * math.log(infer_rounding(*np.unique(raw.numpy(), return_counts=True)) / 2)
+        # A zero stands for anything below half a rounding step, where the slope is finite on average.
+        if exact_zeros := int((values[is_exact] == 0).sum()):
+            jacobian += (
+                exact_zeros * (power - 1) * math.log(infer_rounding(*np.unique(raw.numpy(), return_counts=True)) / 2)
+            )
         return mode.log_likelihood + jacobian * float(cohort.counts[mode.sample].sum()) / len(values)
 
     bounds = (LEAST_WITH_ZEROS if zeros else SEARCHED[0], SEARCHED[1])

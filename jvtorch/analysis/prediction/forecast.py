@@ -7,11 +7,14 @@ from torch import Tensor
 
 from jvtorch.analysis.subject_effects import mean_and_interval, population_draws
 from jvtorch.data.cohort import Cohort
+from jvtorch.data.limits import modelled_limits
+from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.result import Result
-from jvtorch.integrals.base import Integrator
-from jvtorch.joint.parameters import JointParameters
+from jvtorch.integrals.base import Index, Integrator
 from jvtorch.markers.series import pad
+from jvtorch.markers.visits import among_real
 from jvtorch.parameters.blocks import Population
+from jvtorch.runtime.tensors import map_tensors
 
 
 def forecast(result: Result, cohort: Cohort, integrator: Integrator, rows: pd.DataFrame) -> np.ndarray:
@@ -20,24 +23,32 @@ def forecast(result: Result, cohort: Cohort, integrator: Integrator, rows: pd.Da
     known, residuals = rows.notna().all(axis=1).to_numpy(copy=True), joint.residuals
     if residuals.grid:
         known &= np.isclose(rows[[encoding.model.time]], [residuals.grid], 0, 1e-8 * np.ptp(residuals.grid)).any(1)
-    designs = []
-    for design in (encoding.fixed, encoding.random, encoding.variance):
-        designs.append(torch.full((len(rows), len(design.names)), torch.nan, dtype=torch.float64))
-        designs[-1][known] = torch.from_numpy(design.matrix(rows[known]))
+    known_designs = encoding.visit_designs(rows[known])
+    designs = map_tensors(lambda each: each.new_full((len(rows), 1, each.shape[1]), torch.nan), known_designs)
+    for design, values in zip(designs, known_designs, strict=True):
+        design[known, 0] = values
     population, each_draw = population_draws(result)
     count = len(population.mean) * each_draw
-    strata = torch.randperm(count, generator=torch.Generator().manual_seed(0)).double()
-    noise = joint.distribution.standard_quantile((strata + 0.5) / count).view(-1, each_draw, 1)
-    memory = _Memory(joint, population, cohort, rows[encoding.model.time]) if residuals.size else None
+    strata = torch.randperm(count, generator=torch.Generator().manual_seed(0)).double().view(-1, each_draw, 1)
+    noise = joint.distribution.quantile(
+        (strata + 0.5) / count, joint.distribution.constants(population).T[..., None, None]
+    )
+    memory = _Memory(result.blueprint, population, cohort, rows[encoding.model.time]) if residuals.size else None
+    last_seen = cohort.tables.visits.groupby(cohort.tables.owner).last().reindex(range(len(rows)))
+    limits = modelled_limits(encoding.model, encoding.marker, last_seen)  # a column of them stays as it last was
 
-    def summarise(chunk: slice, effects: Tensor) -> np.ndarray:
-        mean, sd = (
-            each[..., 0] for each in joint.visit_moments(population, effects, *(each[chunk, None] for each in designs))
-        )
+    def summarise(chunk: Index, effects: Tensor) -> np.ndarray:
+        moments = joint.visit_moments(population, effects, map_tensors(lambda each: each[chunk], designs))
+        mean, sd = (each[..., 0] for each in moments)
         if memory is not None:
             shift, shrinkage = memory.carry_over(chunk, effects)
             mean, sd = mean + sd * shift, sd * shrinkage
-        return np.column_stack([mean.mean((0, 1)), mean_and_interval((mean + noise * sd).flatten(0, 1))[:, 1:]])
+        instrument = result.blueprint.instrument(None if limits is None else torch.from_numpy(limits)[chunk])
+        drawn = instrument.record(mean + noise * sd, population).where(mean.isfinite(), torch.nan)
+        is_plain = instrument.curve is None and instrument.limits is None
+        return np.column_stack(
+            [(mean if is_plain else drawn).mean((0, 1)), mean_and_interval(drawn.flatten(0, 1))[:, 1:]]
+        )
 
     return integrator.map_effects(summarise, population, each_draw, False)
 
@@ -45,23 +56,24 @@ def forecast(result: Result, cohort: Cohort, integrator: Integrator, rows: pd.Da
 class _Memory:
     """What correlated residuals carry over from a subject's visits to a new one."""
 
-    def __init__(self, joint: JointParameters, population: Population, cohort: Cohort, when: pd.Series) -> None:
-        self.joint, self.population, self.cohort = joint, population, cohort
+    def __init__(self, blueprint: Blueprint, population: Population, cohort: Cohort, when: pd.Series) -> None:
+        self.joint, self.population, self.cohort = blueprint.joint, population, cohort
+        self.instrument = blueprint.instrument(None)
         self.when, self.time = (torch.tensor(each.to_numpy()) for each in (when, cohort.tables.visits[when.name]))
-        self.counts = cohort.counts.clamp(max=len(joint.residuals.grid) or 1)  # AR(1) needs only the last visit
+        self.counts = cohort.counts.clamp(max=len(self.joint.residuals.grid) or 1)  # AR(1) needs only the last visit
         self.starts = cohort.counts.cumsum(0) - self.counts
 
-    def carry_over(self, chunk: slice, effects: Tensor) -> tuple[Tensor, Tensor]:
-        """The new standardised residual's mean (draws, count, subjects) and SD."""
-        cohort, residuals = self.cohort, self.joint.residuals
-        (time, mask), (marker, _), *designs = (
-            pad(rows, self.starts[chunk], self.counts[chunk])
-            for rows in (self.time, cohort.marker, cohort.fixed, cohort.random, cohort.variance)
+    def carry_over(self, chunk: Index, effects: Tensor) -> tuple[Tensor, Tensor]:
+        """The new standardised residual's mean (draws, count, subjects) and scale."""
+        places = self.starts[chunk], self.counts[chunk]
+        (time, mask), (marker, _) = (pad(rows, *places) for rows in (self.time, self.cohort.marker))
+        designs = map_tensors(lambda rows: pad(rows, *places)[0], self.cohort.visit_designs)
+        mean, sd = self.joint.visit_moments(self.population, effects, designs)
+        correlation = self.joint.visit_correlation(
+            self.population, effects, torch.cat([time, self.when[chunk, None]], 1)
         )
-        mean, sd = self.joint.visit_moments(self.population, effects, *(design for design, _ in designs))
-        values = residuals.report(self.population)
-        correlation = residuals.correlation(values, torch.cat([time, self.when[chunk, None]], 1))
-        past = correlation[..., :-1, :-1].where(mask[:, :, None] & mask[:, None], torch.eye(mask.shape[1]))
+        assert correlation is not None
         toward = correlation[..., :-1, -1] * mask
-        weights = torch.linalg.solve(past, toward)
-        return (weights[:, None] * (marker - mean) / sd).sum(3), (1 - (weights * toward).sum(2)).relu().sqrt()[:, None]
+        weights = torch.linalg.solve(among_real(correlation[..., :-1, :-1], mask), toward[..., None])[..., 0]
+        scores = (self.instrument.modelled(marker, self.population)[:, None] - mean) / sd
+        return (weights * scores).sum(3), (1 - (weights * toward).sum(3)).relu().sqrt()

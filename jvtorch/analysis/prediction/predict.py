@@ -152,7 +152,11 @@ class _History:
         self.encoding, self.wanted, model = encoding, list(tables.subjects.columns), encoding.model
         picked = [source_column(name) for name in self.wanted if PICK.fullmatch(name)]
         self.rows = visit_columns(
-            model, visits, subjects, [*model.visit_variables, str(encoding.time), *picked], encoding.text_columns
+            model,
+            visits,
+            subjects,
+            [*model.visit_variables, *model.limit_columns, str(encoding.time), *picked],
+            encoding.text_columns,
         )
         owner = tables.row_owner[tables.row_owner >= 0]
         self.rows = self.rows.iloc[owner.argsort(kind="stable")]

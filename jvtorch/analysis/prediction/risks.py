@@ -7,7 +7,7 @@ import torch
 from jvtorch.analysis.subject_effects import mean_and_interval
 from jvtorch.data.cohort import Cohort
 from jvtorch.fitting.result import Result
-from jvtorch.integrals.base import Integrator, enough
+from jvtorch.integrals.base import Index, Integrator, enough
 from jvtorch.outcomes.base import Forecast
 from jvtorch.outcomes.observations import Observations
 
@@ -33,7 +33,7 @@ def risks(
     if len(levels) > 2:
         names = [f"risk[{level}]{end}" for level in levels for end in ("", "_lower", "_upper")]
 
-    def summarise(chunk: slice, forecast: Forecast) -> np.ndarray:
+    def summarise(chunk: Index, forecast: Forecast) -> np.ndarray:
         return np.hstack(
             [mean_and_interval(draws) for draws in family.predict(forecast, asked.select(chunk).harmless())]
         )

@@ -12,6 +12,7 @@ import torch
 from jvtorch.analysis.simulation.simulator import Simulator, seeded
 from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.data.frames import indexed_columns
+from jvtorch.data.limits import column_limits
 from jvtorch.data.responses import OutcomeCoding
 from jvtorch.data.tables import Tables, tidy_tables, visit_columns
 from jvtorch.errors import InputError, require_known
@@ -21,7 +22,10 @@ from jvtorch.fitting.result import Result
 from jvtorch.formulas.inversion import invert
 from jvtorch.formulas.specification import Specification
 from jvtorch.formulas.terms import PICK, variables
+from jvtorch.markers.curves import RisingCurve
+from jvtorch.markers.ordinal import RatingScale
 from jvtorch.markers.reduction import Floor
+from jvtorch.markers.transform import SplineTransform
 from jvtorch.parameters.blocks import Population
 from jvtorch.parameters.priors import group_of
 from jvtorch.values import columns
@@ -62,7 +66,15 @@ def simulate_fit(result: Result, visits: pd.DataFrame, subjects: pd.DataFrame | 
 def at_values(encoding: Encoding, cohort: Cohort, values: Mapping[str, float]) -> tuple[Blueprint, Population]:
     """A blueprint and a population for parameters given by name. Only a cohort with a marker lends them its scales."""
     is_design = bool(cohort.marker.isnan().all())
-    blueprint = Blueprint(encoding, marker_parameters(encoding, cohort, None if is_design else cohort.marker), Floor())
+    curve: RisingCurve | None = SplineTransform.named(values) if encoding.model.transform else None
+    if encoding.model.distribution == "ordinal":
+        seen = cohort.tables.visits.get(encoding.marker.names[0], cohort.marker)
+        curve = RatingScale.named(values, torch.tensor(np.asarray(seen)))
+        names = [*curve.cutpoints]
+        fixed = [names[place] for place in curve.anchors]
+        values = {name: value for name, value in (curve.cutpoints | dict(values)).items() if name not in fixed}
+    joint = marker_parameters(encoding, cohort, None if is_design else cohort.marker, curve)
+    blueprint = Blueprint(encoding, joint, Floor())
     if encoding.outcome is not None:
         marker = _population(blueprint, {name: values[name] for name in blueprint.names if name in values}, values)
         unscaled = encoding.model.family_type.unscaled(cohort.observations, len(encoding.outcome_levels))
@@ -82,7 +94,8 @@ def _population(blueprint: Blueprint, values: Mapping[str, float], given: Collec
     for name, support, _ in parameters:
         if not support.low < (value := values.get(name, 0.0)) < support.high and (value, support.high) != (0, 1):
             raise InputError(f"{name} cannot be {value}.")
-    if (np.diff([values[each.name] for each in parameters if each.support.increasing]) <= 0).any():
+    cutpoints = [each.name for each in parameters if each.support.increasing and group_of(each.name) == "cutpoint"]
+    if (np.diff([values[name] for name in cutpoints]) <= 0).any():
         raise InputError("The cutpoints must increase.")
     try:
         return blueprint.joint.restore(torch.tensor([[values.get(name, 0.0) for name in names]], dtype=torch.float64))
@@ -167,6 +180,10 @@ def _fill(encoding: Encoding, frame: pd.DataFrame, cohort: Cohort) -> pd.DataFra
     model, tables = encoding.model, cohort.tables
     marker = np.full(len(frame), np.nan)
     marker[tables.rows] = invert(model.marker_response, cohort.marker.numpy())
+    if cohort.limits is not None:  # undoing the left side may round a censored value off its limit
+        bounds, values = column_limits(model, tables.visits), marker[tables.rows]
+        nearest = np.take_along_axis(bounds, np.abs(bounds - values[:, None]).argmin(1)[:, None], 1)[:, 0]
+        marker[tables.rows] = np.where((cohort.marker[:, None] == cohort.limits).any(1).numpy(), nearest, values)
     if duration := model.follow_up[1]:
         frame[duration.text] = np.append(cohort.observations.time, np.nan)[tables.row_owner]
         if model.time:

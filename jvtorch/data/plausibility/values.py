@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jvtorch.data.cohort import Cohort
+from jvtorch.data.limits import column_limits
 from jvtorch.data.plausibility.naming import listed, name_rows, name_subjects
 from jvtorch.formulas.specification import Specification
 from jvtorch.values import columns
@@ -25,12 +26,13 @@ def value_doubts(model: Specification, cohort: Cohort, frame: pd.DataFrame) -> I
     subjects = tables.subjects.drop(columns=[*tables.visits.columns, *classes], errors="ignore")
     for table in (tables.visits, subjects):
         for name, column in table.items():
-            if columns.is_text(column) or name in tables.date_columns:
+            if columns.is_text(column) or name in tables.date_columns or name in model.limit_columns:
                 continue
             values = column.to_numpy()
             coded = np.isin(values, _missing_codes(values, name in times))
             stray = np.zeros(len(values), bool)
             if name == marker:
+                coded &= (values[:, None] != column_limits(model, table)).all(1)
                 stray[~coded] = _tenfold(values[~coded], tables.owner[~coded])
             stray[~coded] |= _far_apart((cohort.marker.numpy() if name == marker else values)[~coded])
             for found, kind, cure in (

@@ -1,0 +1,166 @@
+"""The posterior by points: exact for HMC, which renews them, and checked for SVI and ML, which keep them fixed."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, override
+
+import torch
+from torch import Tensor
+
+from jvtorch.density.posterior import Density, Posterior
+from jvtorch.integrals.collapsed import CollapsedIntegrator
+from jvtorch.integrals.points.checked import PointsLikelihood
+from jvtorch.integrals.points.integrator import PointsIntegrator
+from jvtorch.joint.prior import Prior
+from jvtorch.parameters.blocks import Population
+
+FIRST_RENEWED, MANY_EFFECTS, MOST_RENEWED = 4, 5, 64  # points; from so many effects on, twice as many at first
+MOST_FIXED, MOST_ENTRY = 256, 4096
+LEAST_REFERENCE, REFERENCE_FACTOR = 128, 8  # the points that correct the fixed ones' gradient
+CHECKED_DRAWS = 6
+MOST_NOISE = 0.6  # the variance that renewal adds to any gradient, in the sampler's standard coordinates
+STALE_RENEWALS, MOST_STALE = 15, 0.002  # the share of subjects whose points may be so old
+
+
+@dataclass
+class PointsState:
+    """All that remakes the points. The sites themselves describe single subjects, so they are learned again."""
+
+    seed: int = 0
+    is_pinned: bool = False  # whether the user chose the number of renewed points
+    anchors: list[Tensor] = field(default_factory=list)  # the positions at which the sites were learned, in turn
+    tilt: Tensor | None = None  # (dimension,): what the fixed points' gradient lacks at the last of them
+    renewals: int = 0
+    counters: Tensor | None = None  # (chains, subjects): see `PointsCohort`; brought up to date by `snapshot`
+
+
+class PointsPosterior(Density):
+    """See `inference.target.Renewing`. `settings` are those of `CheckedLikelihood`."""
+
+    likelihood: PointsLikelihood
+
+    def __init__(
+        self, integrator: PointsIntegrator, prior: Prior | None, device: torch.device, **settings: Any
+    ) -> None:
+        super().__init__(PointsLikelihood(integrator, device, prior is None, **settings), prior, device)
+        self.state = PointsState()
+        self._chains: Tensor | None = None  # whose renewed points a batch of positions takes
+
+    def _population(self, position: Tensor) -> Population:
+        return self.joint.constrain(position.detach())[0]
+
+    def _use(self, **changes: int) -> None:
+        self.likelihood.use_rule(self.likelihood.rule._replace(**changes))  # type: ignore[arg-type]
+
+    @override
+    def log_likelihood(self, position: Tensor, population: Population, batch: int | None) -> Tensor:
+        value, tilt = self.likelihood(population, batch, self._chains), self.state.tilt
+        if tilt is None:
+            return value
+        # The correction levels off, or it would rise without end along a flat direction.
+        return value + (position - self.state.anchors[-1]).tanh() @ tilt / (1 if batch is None else self.batches)
+
+    def centre_on(self, position: Tensor) -> None:
+        """Learn the sites at a position (dimension,)."""
+        self.state.anchors.append(position.detach().clone())
+        self.state.tilt = None
+        self.likelihood.chunks.learn_sites(self.likelihood.model.coefficients(self._population(position[None])))
+
+    @torch.enable_grad()
+    def _tilt(self, count: int) -> Tensor:
+        position = self.state.anchors[-1][None].clone().requires_grad_()
+        population = self.joint.constrain(position)[0]
+        lacking = self.likelihood(population, count=count) - self.likelihood(population)
+        return torch.autograd.grad(lacking.sum(), position)[0][0].nan_to_num(0, 0, 0)
+
+    @override
+    @torch.no_grad()
+    def refine(self, position: Tensor, margin: float = 1.0) -> bool:
+        """Few fixed points err mostly by a slope, which many points measure once. The rest must pass a check."""
+        likelihood, few = self.likelihood, position[:: max(1, len(position) // CHECKED_DRAWS)].detach()
+        population, tolerance = self._population(few), likelihood.rule.tolerance * margin**0.25
+        changed = self._refine_entry(population)
+        if self._chains is not None:
+            return changed
+        is_centred = False
+        while True:
+            rule = likelihood.rule
+            reference = max(LEAST_REFERENCE, REFERENCE_FACTOR * rule.nodes)
+            if self.state.tilt is not None:
+                exact = likelihood.value(population, 2 * reference, 1, rule.fineness)
+                likelihood.error = float((self.log_likelihood(few, population, None) - exact).std())
+                if likelihood.error <= tolerance or (is_centred and rule.nodes >= MOST_FIXED):
+                    return changed
+            if is_centred:
+                self._use(nodes=2 * rule.nodes)
+            else:
+                self.centre_on(position.mean(0))
+            self.state.tilt = self._tilt(max(LEAST_REFERENCE, REFERENCE_FACTOR * likelihood.rule.nodes))
+            changed = is_centred = True
+
+    def _refine_entry(self, population: Population) -> bool:
+        """The chance of reaching one's entry divides the likelihood, so no renewal could make it exact."""
+        likelihood, start = self.likelihood, self.likelihood.rule.fineness
+        likelihood.error = 0.0
+        while self.joint.outcome.family.truncated:
+            count = likelihood.rule.fineness
+            coarse, fine = (likelihood.value(population, 2, 1, each) for each in (count, 4 * count))
+            likelihood.error = float((coarse - fine).std())
+            if likelihood.error <= likelihood.rule.tolerance / 2 or count >= MOST_ENTRY:
+                break
+            self._use(fineness=2 * count)
+        return likelihood.rule.fineness != start
+
+    def renew(self, position: Tensor) -> None:
+        """See `Renewing`."""
+        if self._chains is None:
+            if not self.state.is_pinned:
+                self._use(nodes=FIRST_RENEWED * (1 + (self.joint.layout.varying >= MANY_EFFECTS)))
+            self._start_renewing(torch.zeros(len(position), self.size, dtype=torch.int32))
+        self.state.renewals += 1
+        self.likelihood.chunks.renew(
+            self.likelihood.model.coefficients(self._population(position)), self.state.renewals
+        )
+
+    def _start_renewing(self, counters: Tensor) -> None:
+        self.likelihood.chunks.start_renewing(counters, self.state.seed)
+        self._chains, self.state.tilt = torch.arange(len(counters), device=self.device), None
+
+    def of_chains(self, chains: Tensor) -> PointsPosterior:
+        """See `Renewing`."""
+        view = copy.copy(self)
+        view._chains = chains
+        return view
+
+    def adapt(self, position: Tensor, noise: Tensor) -> None:
+        """See `Renewing`."""
+        counters, nodes = self.snapshot().counters, self.likelihood.rule.nodes
+        assert counters is not None
+        is_stale = (counters < self.state.renewals - STALE_RENEWALS).double().mean() > MOST_STALE
+        if (is_stale or noise.max() > MOST_NOISE) and nodes < MOST_RENEWED and not self.state.is_pinned:
+            self._use(nodes=2 * nodes)
+        self.centre_on(position.mean(0))
+
+    def snapshot(self) -> PointsState:
+        """The state, for a checkpoint."""
+        if self._chains is not None:
+            (self.state.counters,) = self.likelihood.chunks.counters(len(self._chains), self.size)
+        return self.state
+
+    def restore(self, saved: PointsState) -> None:
+        """Go on from a `snapshot`."""
+        for anchor in saved.anchors:
+            self.centre_on(anchor.to(self.device))
+        tilt = None if saved.tilt is None else saved.tilt.to(self.device)
+        self.state = PointsState(saved.seed, saved.is_pinned, self.state.anchors, tilt, saved.renewals)
+        if saved.counters is not None:
+            self._start_renewing(saved.counters)
+
+
+def posterior_of(
+    integrator: CollapsedIntegrator | PointsIntegrator, prior: Prior | None, device: torch.device, **settings: Any
+) -> Density:
+    """The one that goes with an integrator."""
+    if isinstance(integrator, PointsIntegrator):
+        return PointsPosterior(integrator, prior, device, **settings)
+    return Posterior(integrator, prior, device, **settings)

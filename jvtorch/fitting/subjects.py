@@ -1,0 +1,112 @@
+"""A cohort in working units, as each integrator takes it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from jvtorch.data.cohort import Cohort
+from jvtorch.effects.traits import Traits
+from jvtorch.fitting.covariance_design import grid_slots, visit_gaps
+from jvtorch.formulas.specification import Specification
+from jvtorch.integrals.collapsed import CollapsedIntegrator
+from jvtorch.integrals.collapsed_model import CollapsedModel, Subjects
+from jvtorch.integrals.points.integrator import PointsIntegrator
+from jvtorch.integrals.points.lattice import scramble
+from jvtorch.integrals.points.model import PointsModel, PointSubjects, VisitTerms
+from jvtorch.joint.parameters import JointParameters
+from jvtorch.markers.reduction import Floor, SufficientStatistics
+from jvtorch.markers.series import Rows, Triangles
+from jvtorch.markers.visits import Instrument
+
+
+class WorkingVisits(NamedTuple):
+    """A cohort's designs and marker in working units."""
+
+    random: Tensor  # (visits, q)
+    fixed: Tensor  # (visits, p)
+    marker: Tensor  # (visits,)
+
+    @classmethod
+    def of(cls, joint: JointParameters, cohort: Cohort) -> WorkingVisits:
+        """Rescale a cohort."""
+        (basis, origin), unit = joint.marker.mean, joint.marker.unit
+        random = cohort.random @ joint.effects.coefficient_basis / unit
+        return cls(random, cohort.fixed @ basis / unit, (cohort.marker - cohort.fixed @ origin) / unit)
+
+
+def collapsed_integrator(
+    joint: JointParameters,
+    model: Specification,
+    cohort: Cohort,
+    traits: Traits,
+    statistics: SufficientStatistics,
+    floor: Floor,
+) -> CollapsedIntegrator:
+    """For a normal marker."""
+    least, floored = floor.under(statistics, float(joint.marker.unit))
+    if not joint.layout.random_variance:  # one subject cannot pull a shared variance to zero
+        least, floored = 0 * least, 0
+    keeps_rows = joint.residuals.size or cohort.variance.shape[1] > 1
+    subjects = _subjects(
+        joint, cohort, _rows(joint, model, cohort) if keeps_rows else statistics.triangles, least, traits
+    )
+    return CollapsedIntegrator(
+        CollapsedModel(joint, None if keeps_rows else statistics.within_basis), subjects, floored
+    )
+
+
+def points_integrator(
+    joint: JointParameters,
+    model: Specification,
+    cohort: Cohort,
+    traits: Traits,
+    statistics: SufficientStatistics,
+    floor: Floor,
+) -> PointsIntegrator:
+    """For any marker."""
+    unit, layout = joint.marker.unit, joint.layout
+    reading, has_intervals = (
+        Instrument(joint.curve, cohort.limits, floor.rounding).read(cohort.marker),
+        model.distribution == "ordinal",
+    )
+    has_exact_value = torch.ones_like(cohort.marker) if reading.side is None else (reading.side == 0).double()
+    has_exact_value = cohort.marker.new_zeros(len(cohort.counts)).index_add(0, cohort.owner, has_exact_value) > 0
+    statistics = statistics._replace(
+        is_exact=statistics.is_exact & has_exact_value, freedom=statistics.freedom * has_exact_value
+    )
+    least, floored = floor.variances(statistics, float(unit)), floor.under(statistics, float(unit))[1]
+    if has_intervals or not (layout.random_variance or joint.distribution.size):  # the likelihood is bounded anyway
+        least, floored = 0 * least, 0
+    slopes = joint.effects.basis[layout.variance_slopes, layout.variance_slopes]
+    terms = VisitTerms(
+        cohort.own_variance @ slopes if layout.slopes else None,
+        joint.between and cohort.between @ joint.between.basis,
+        reading.side,
+        None if reading.bend is None else reading.bend / unit,
+        None if reading.extent is None else reading.extent / (unit if has_intervals else 1),
+    )
+    keys = cohort.counts.index_add(0, cohort.owner, scramble((cohort.marker + 0.0).view(torch.int64)))
+    common = _subjects(joint, cohort, _rows(joint, model, replace(cohort, marker=reading.plain)), least, traits)
+    return PointsIntegrator(PointsModel(joint), PointSubjects(common, terms, keys, torch.arange(len(keys))), floored)
+
+
+def _subjects(
+    joint: JointParameters, cohort: Cohort, series: Triangles | Rows, floor: Tensor, traits: Traits
+) -> Subjects:
+    outcome, seen = joint.outcome, cohort.observations
+    observed, covariates = (
+        outcome.family.observe(seen.harmless()),
+        outcome.standardise(cohort.covariates).T.contiguous(),
+    )
+    return Subjects(series, cohort.counts.double(), floor, observed, seen.known.double(), covariates, traits)
+
+
+def _rows(joint: JointParameters, model: Specification, cohort: Cohort) -> Rows:
+    residuals, time, working = joint.residuals, str(model.time), WorkingVisits.of(joint, cohort)
+    variance = (cohort.variance @ joint.marker.log_variance.basis)[:, 1:] if cohort.variance.shape[1] > 1 else None
+    gaps = visit_gaps(cohort, time) / residuals.gap if residuals.size else None
+    slots = grid_slots(residuals, cohort.tables.visits[time]) if residuals.grid else None
+    fixed, starts = torch.column_stack([working.fixed, working.marker]), cohort.counts.cumsum(0) - cohort.counts
+    return Rows(working.random, fixed, variance, gaps if slots is None else None, slots, starts, cohort.counts)

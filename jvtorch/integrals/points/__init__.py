@@ -1,0 +1,1 @@
+"""The general integral: each subject's likelihood as an average over importance points."""

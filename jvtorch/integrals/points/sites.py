@@ -1,0 +1,120 @@
+"""Learn each subject's Gaussian site, by regressing the likelihood's gradient on weighted points.
+
+Where the weights are even this matches the posterior's moments, as expectation propagation does. Where they are not,
+it leans on the points' own normal, which makes it a variational Newton step. No subject's site depends on another's.
+"""
+
+import torch
+from torch import Tensor
+
+from jvtorch.integrals.points.integrand import PointIntegrand, Sites
+from jvtorch.integrals.points.lattice import lattice, scores
+from jvtorch.integrals.points.model import PointCoefficients, PointsKind, PointSubjects
+
+POINTS_PER_EFFECT = 10
+MOST_ROUNDS = 30
+SETTLED, LONGEST_STEP = 0.3, 3.0  # in the points' own SDs
+DAMPING = 0.8
+LEAST_SD = 0.05  # sites learned under a narrower population would say nothing of a wider one
+
+
+@torch.no_grad()
+def learn_sites(
+    kind: PointsKind, coefficients: PointCoefficients, subjects: PointSubjects, dtype: torch.dtype, start: Sites | None
+) -> Sites:
+    """For a chunk of subjects, at a population with a batch of one."""
+    size, factor, device = kind.layout.varying, coefficients.factor, coefficients.factor.device
+    if size == 0:
+        return Sites(*(factor.new_zeros(*[0] * axes, len(subjects.visits), dtype=dtype) for axes in (2, 1)))
+    identity = torch.eye(factor.shape[1], dtype=factor.dtype, device=device)
+    coefficients = coefficients._replace(factor=torch.linalg.cholesky(factor @ factor.mT + LEAST_SD**2 * identity))
+    integrand = PointIntegrand(kind, coefficients, subjects.ready(size, dtype, device))
+    count, identity = len(subjects.visits), identity[:size, :size]
+    padded = [[*row, *[0 * row[0]] * (size - len(row))] for row in integrand.factor]
+    root = torch.stack([_by_subject(row, count) for row in padded], 1)
+    away = (_by_subject(integrand.origin(), count) - _by_subject(integrand.shift, count))[..., None]
+
+    # The points' precision and mean, for x.
+    if start is None:
+        precision, mean = _guess(integrand, root, away)
+    else:
+        own, pull = start.precision.permute(2, 0, 1).double(), start.pull.T[..., None].double()
+        precision = identity + root.mT @ own @ root
+        mean = torch.linalg.solve(precision, root.mT @ (pull + own @ away))
+    moving = torch.arange(count, device=device)
+    for _ in range(MOST_ROUNDS):
+        precision[moving], mean[moving], change = _improve(integrand, precision[moving], mean[moving])
+        if (change <= SETTLED).all():
+            break
+        if (change <= SETTLED).any():
+            moving = moving[change > SETTLED]
+            integrand = PointIntegrand(kind, coefficients, subjects.select(moving.cpu()).ready(size, dtype, device))
+
+    inverse = torch.linalg.solve_triangular(root, identity, upper=False)
+    own = inverse.mT @ (precision - identity) @ inverse
+    pull = inverse.mT @ precision @ mean - own @ away
+    return Sites(own.permute(1, 2, 0).to(dtype).contiguous(), pull[..., 0].T.to(dtype).contiguous())
+
+
+def _by_subject(values: list[Tensor], count: int) -> Tensor:
+    return torch.stack([each.flatten().expand(count) for each in values], 1).double()
+
+
+def _guess(integrand: PointIntegrand, root: Tensor, away: Tensor) -> tuple[Tensor, Tensor]:
+    """As if the marker were plainly normal: least squares for b, and the log of their mean square for u."""
+    layout, rows, (count, size, _) = integrand.kind.layout, integrand.rows, root.shape
+    b, u, visits = layout.coefficients, layout.log_variance, integrand.common.visits.double()
+    design = (
+        (rows.random if integrand.widening is None else rows.random * integrand.widening[0]).permute(2, 1, 0).double()
+    )
+    shift = _by_subject(integrand.shift, count)[..., None]
+    residual = (integrand.residual[0, 0] * rows.mask).T[..., None].double() - design @ shift[:, b]
+    usual = ((integrand.log_variance[0, 0] * rows.mask).sum(0) / visits.clamp(min=1)).double()
+    own, pull, variance = torch.zeros_like(root), torch.zeros_like(away), usual.exp()[:, None, None]
+    for _ in range(3):
+        own[:, b, b], pull[:, b] = design.mT @ design / variance, design.mT @ residual / variance
+        precision = torch.eye(size, device=root.device) + root.mT @ own @ root
+        mean = torch.linalg.solve(precision, root.mT @ pull)
+        if layout.random_variance:
+            freedom = (visits - layout.terms).relu()
+            squares = (residual - design @ (root @ mean)[:, b]).square().sum((1, 2)) + usual.exp()
+            estimate = (squares / (freedom + 1)).log()
+            own[:, u, u], pull[:, u, 0] = freedom / 2, freedom / 2 * (estimate - usual - shift[:, u, 0])
+            variance = estimate.exp()[:, None, None]
+    return precision, mean
+
+
+def _improve(integrand: PointIntegrand, precision: Tensor, mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """One damped round: the new precision (subjects, d, d) and mean (subjects, d, 1), and how far each has moved."""
+    size = precision.shape[1]
+    identity, count = (
+        torch.eye(size, dtype=mean.dtype, device=mean.device),
+        2 ** (POINTS_PER_EFFECT * size).bit_length(),
+    )
+    standard, log_volume = scores(lattice(count, size).to(integrand.mu), integrand.subjects.shifts)
+    z, log_volume = torch.cat(standard).permute(2, 0, 1).double(), log_volume[0].T  # (subjects, d, points)
+    lower = torch.linalg.cholesky(precision)
+    scale = torch.linalg.solve_triangular(lower.mT, identity, upper=True)
+    x = mean + scale @ z
+    with torch.enable_grad():
+        leaves = x.permute(1, 2, 0).to(integrand.dtype).contiguous().requires_grad_()
+        effects = integrand.effects([*leaves[:, None]])
+        log_data = integrand.log_marker(effects) + integrand.log_outcome(effects)[0]
+        gradient = torch.autograd.grad(log_data.sum(), leaves)[0].permute(2, 0, 1).double().nan_to_num(0, 0, 0)
+    log_data = log_data[0].T.nan_to_num(-1e30, -1e30, -1e30)
+    weights, normal = (
+        (log_volume + log_data - x.square().sum(1) / 2).softmax(1),
+        (log_volume - z.square().sum(1) / 2).softmax(1),
+    )
+    trust = (4 / (count * weights.square().sum(1, keepdim=True)) - 0.3).clamp(0, 0.98)
+    weights = normal.lerp(weights, trust)[:, None]
+
+    centre, slope = (weights * z).sum(2, keepdim=True), (weights * gradient).sum(2, keepdim=True)
+    weighed = (weights * (z - centre)).mT
+    curvature = -torch.linalg.solve((z - centre) @ weighed, (scale.mT @ gradient @ weighed).mT)
+    values, vectors = torch.linalg.eigh(lower @ (curvature + curvature.mT) / 2 @ lower.mT)
+    target = identity + (vectors * values.relu()[:, None]) @ vectors.mT
+    improved, at = precision.lerp(target, DAMPING), mean + scale @ centre
+    step = DAMPING * (at + torch.linalg.solve(improved, slope - at) - mean)
+    length, reshaping = (lower.mT @ step).norm(dim=(1, 2)), (scale.mT @ improved @ scale - identity).abs().amax((1, 2))
+    return improved, mean + step * (LONGEST_STEP / length).clamp(max=1)[:, None, None], length.maximum(reshaping)
