@@ -187,6 +187,41 @@ CASES = {
     ),
 }
 
+MARKER_CASES = {
+    "student_t": _case(_PLAIN, {"marker_df": 4.0}, distribution="student_t"),
+    "limits": _case(_PLAIN, {}, limits=(2, 5)),
+    "student_t_limits": _case(_PLAIN, {"marker_df": 4.0}, distribution="student_t", limits=(None, 5)),
+    "ratings": _case(
+        _PLAIN,
+        {f"marker_cutpoint[{low}|{low + 1}]": at for low, at in enumerate([1.2, 2.5, 3.2, 4.1, 5.5], 1)},
+        distribution="ordinal",
+    ),
+    "transform": _case(
+        _PLAIN, {"transform[1|3]": 0.5, "transform[3|4]": 0.8, "transform[4|7]": 0.5}, transform="spline"
+    ),
+    "between_variance": _case(
+        _PLAIN, {"log_between_variance[z]": 0.5, "log_between_variance[t]": -0.2}, between_variance="z + t"
+    ),
+    "variance_slope": _case(
+        _PLAIN | {"u1": 2.0},
+        {"log_variance[t]": 0.1, "random_sd[u1]": 0.3},
+        "b1",
+        random="1",
+        variance="t",
+        random_variance="t",
+        outcome="w ~ b0 + log_variance + z + u1",
+    ),
+    "inertia": _case(
+        _PLAIN | {"inertia": 1.0},
+        {"residual_corr": 0.2, "random_sd[inertia]": 0.5},
+        "b1",
+        outcome="w ~ b0 + log_variance + z + inertia",
+        random="1",
+        residual="ar1",
+        random_inertia=True,
+    ),
+}
+
 
 def design(subjects: int = 500, seed: int = 0) -> pd.DataFrame:
     """Visits at `t` = 0, ..., 5 with gaps. Each subject has a covariate `z`, `years` of exposure, `entry` and `end`."""
@@ -202,7 +237,7 @@ def design(subjects: int = 500, seed: int = 0) -> pd.DataFrame:
 
 
 def cohort(case: str, subjects: int = 500, seed: int = 0) -> pd.DataFrame:
-    """The `design` with a marker `y` and an outcome `w`, simulated from one of `CASES`."""
-    require_known("case", [case], CASES)
-    model, values = CASES[case]
+    """The `design` with a marker `y` and an outcome `w`, simulated from one of `CASES` or `MARKER_CASES`."""
+    require_known("case", [case], CASES | MARKER_CASES)
+    model, values = (CASES | MARKER_CASES)[case]
     return model.simulate(design(subjects, seed), values, seed=seed).dropna(subset="y").reset_index(drop=True)

@@ -9,9 +9,12 @@ import jvtorch as jv
 from jvtorch.analysis import subject_effects
 from jvtorch.analysis.checks import predictive as predictive_checks
 from jvtorch.analysis.prediction import risks
-from jvtorch.examples import CASES, cohort
+from jvtorch.examples import CASES, MARKER_CASES, cohort
 from jvtorch.inference import svi
 from jvtorch.integrals import collapsed
+from jvtorch.density import renewed
+from jvtorch.integrals.base import Quadrature
+from jvtorch.integrals.points import checked, integrator
 from jvtorch.report import page
 
 MODELS = {name: (name, case.model) for name, case in CASES.items()} | {
@@ -34,6 +37,38 @@ MODELS = {name: (name, case.model) for name, case in CASES.items()} | {
         CASES["ordinal"].model.replace(random="0", random_variance=False, variance="t", outcome="w ~ z"),
     ),
 }
+MODELS |= {name: (name, case.model) for name, case in MARKER_CASES.items()}
+MODELS |= {
+    name: (case, CASES[case].model.replace(**changes))
+    for name, case, changes in [
+        ("t, delayed entry", "delayed_entry", {"distribution": "student_t", "random": "1", "effect_covariates": "z"}),
+        (
+            "t, nominal, unstructured",
+            "nominal",
+            {"distribution": "student_t", "random": "0", "residual": "unstructured", "outcome": "w ~ sd"},
+        ),
+        ("variance_slope", "variance", {"random": "1", "random_variance": "t", "outcome": "w ~ b0 + u1"}),
+        ("transform, ar1, count", "negative_binomial", {"transform": "spline", "random": "1", "residual": "ar1"}),
+        ("limits, survival, curved", "survival", {"limits": ("entry", 6), "outcome": "Surv(end, w) ~ rcs(level) + sd"}),
+        ("between, ordinal", "ordinal", {"between_variance": "t", "outcome": "w ~ level + variance"}),
+        (
+            "slope, inertia, gaussian",
+            "gaussian",
+            {
+                "random": "1",
+                "random_variance": "t",
+                "residual": "ar1",
+                "random_inertia": True,
+                "effect_covariates": "z",
+            },
+        ),
+        (
+            "t, no effects",
+            "poisson",
+            {"distribution": "student_t", "random": "0", "random_variance": False, "outcome": None, "family": "binary"},
+        ),
+    ]
+}
 
 
 @pytest.fixture
@@ -43,6 +78,10 @@ def few_draws(hurried, monkeypatch):
     monkeypatch.setattr(subject_effects, "POPULATION_DRAWS", 2)
     monkeypatch.setattr(svi, "STAGE_STEPS", 4)
     monkeypatch.setattr(collapsed, "EFFECT_NODES", 11)
+    monkeypatch.setattr(renewed, "LEAST_REFERENCE", 32)
+    monkeypatch.setattr(Quadrature, "tolerance", np.inf)
+    monkeypatch.setattr(checked, "MOST_EXACT", 0)
+    monkeypatch.setattr(integrator, "COUNTS", (16, 32))
     monkeypatch.setattr(page, "_image", lambda figure, description: description)
 
 
@@ -83,6 +122,7 @@ def test_every_call_works(name, method, few_draws, tmp_path):
     # The rest sees only draws, and so cannot tell the methods apart.
     for table in (fit.subject_effects(), fit.fitted(), fit.icc(), fit.within_covariance(), model.check_priors(visits)):
         assert_finite(table)
+    assert jv.plots.fitted(fit).axes
     assert_finite(fit.loo().iloc[:, :2])
     fit.report(tmp_path / "report.html", individuals=True)
     assert "Covariance within a subject" in (tmp_path / "report.html").read_text()

@@ -13,6 +13,7 @@ from jvtorch.analysis.checks.predictive import Checks, posterior_checks
 from jvtorch.analysis.comparisons.comparators import two_stage
 from jvtorch.analysis.comparisons.loo import pointwise_loo, summarise_loo
 from jvtorch.analysis.comparisons.population_mean import population_mean
+from jvtorch.analysis.marker_scale import transform_curve
 from jvtorch.analysis.prediction.predict import Times, predict
 from jvtorch.analysis.simulation.frames import simulate_fit
 from jvtorch.analysis.spreadsheets import keyed, quoted
@@ -107,6 +108,11 @@ class Analysed:
     def fitted(self) -> pd.DataFrame:
         """A row per visit: the marker as modelled, the subject's own fitted curve and the population's."""
         return keyed(fitted(self.result, self.cohort, self._subject_effects))
+
+    @isolated()
+    def transform_curve(self) -> pd.DataFrame:
+        """The learned transform between its outer knots, or a rating scale's cutpoints: median and 95% interval."""
+        return keyed(transform_curve(self.result))
 
     @isolated()
     def within_covariance(

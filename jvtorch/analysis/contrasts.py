@@ -212,7 +212,7 @@ def effects(
 def effect_curve(result: Result, name: str, at: Mapping[str, Any] | None) -> pd.DataFrame:
     """See `Fit.effect_curve`."""
     contrasts = Contrasts(result)
-    contrasts.design([{name: 1.0}] if contrasts.is_latent(name) or name not in contrasts.predictors else [{}])
+    contrasts.design([{name: 0.5}] if contrasts.is_latent(name) or name not in contrasts.predictors else [{}])
     if not contrasts.is_continuous(name):
         raise InputError(f"{name} has levels, not a curve. fit.effects() contrasts them.")
     if contrasts.is_latent(name):

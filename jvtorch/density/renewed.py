@@ -1,7 +1,8 @@
 """The posterior by points: exact for HMC, which renews them, and checked for SVI and ML, which keep them fixed."""
 
 import copy
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any, override
 
 import torch
@@ -16,7 +17,8 @@ from jvtorch.parameters.blocks import Population
 
 FIRST_RENEWED, MANY_EFFECTS, MOST_RENEWED = 4, 5, 64  # points; from so many effects on, twice as many at first
 MOST_FIXED, MOST_ENTRY = 256, 4096
-LEAST_REFERENCE, REFERENCE_FACTOR = 128, 8  # the points that correct the fixed ones' gradient
+LEAST_REFERENCE, MOST_REFERENCE, REFERENCE_FACTOR = 256, 16_384, 4  # points; and at least so many times the fixed ones
+SHARE = 0.7  # of the tolerance, for each part of the error, so that the next check passes too
 CHECKED_DRAWS = 6
 MOST_NOISE = 0.6  # the variance that renewal adds to any gradient, in the sampler's standard coordinates
 STALE_RENEWALS, MOST_STALE = 15, 0.002  # the share of subjects whose points may be so old
@@ -30,6 +32,8 @@ class PointsState:
     is_pinned: bool = False  # whether the user chose the number of renewed points
     anchors: list[Tensor] = field(default_factory=list)  # the positions at which the sites were learned, in turn
     tilt: Tensor | None = None  # (dimension,): what the fixed points' gradient lacks at the last of them
+    reference: int = LEAST_REFERENCE  # the points that measure that
+    slope_error: float = 0.0  # and its own error, in posterior SDs
     renewals: int = 0
     counters: Tensor | None = None  # (chains, subjects): see `PointsCohort`; brought up to date by `snapshot`
 
@@ -67,36 +71,52 @@ class PointsPosterior(Density):
         self.likelihood.chunks.learn_sites(self.likelihood.model.coefficients(self._population(position[None])))
 
     @torch.enable_grad()
-    def _tilt(self, count: int) -> Tensor:
+    def _slope(self, count: int, salt: int = 0) -> Tensor:
+        """The log likelihood's gradient at the last anchor."""
         position = self.state.anchors[-1][None].clone().requires_grad_()
-        population = self.joint.constrain(position)[0]
-        lacking = self.likelihood(population, count=count) - self.likelihood(population)
-        return torch.autograd.grad(lacking.sum(), position)[0][0].nan_to_num(0, 0, 0)
+        value = self.likelihood(self.joint.constrain(position)[0], count=count, salt=salt)
+        return torch.autograd.grad(value.sum(), position)[0][0].nan_to_num(0, 0, 0)
+
+    def _true_slope(self, position: Tensor, tolerance: float) -> Tensor:
+        """`_slope` by so many points that an independent set agrees, over the spread of these draws."""
+        while True:
+            first, second = (self._slope(self.state.reference, salt) for salt in (0, 1))
+            self.state.slope_error = float((position @ (first - second)).std()) / math.sqrt(2)
+            if self.state.slope_error <= tolerance or self.state.reference >= MOST_REFERENCE:
+                return first
+            self.state.reference *= 2
 
     @override
     @torch.no_grad()
     def refine(self, position: Tensor, margin: float = 1.0) -> bool:
-        """Few fixed points err mostly by a slope, which many points measure once. The rest must pass a check."""
+        """A few fixed points err mostly by a slope, which many points measure once. What is left must pass a check."""
         likelihood, few = self.likelihood, position[:: max(1, len(position) // CHECKED_DRAWS)].detach()
         population, tolerance = self._population(few), likelihood.rule.tolerance * margin**0.25
         changed = self._refine_entry(population)
         if self._chains is not None:
             return changed
-        is_centred = False
+
+        def reference() -> Tensor:
+            return likelihood.value(population, self.state.reference, 0, likelihood.rule.fineness)
+
+        def passes(exact: Tensor, share: float = 1.0) -> bool:
+            curved = float((self.log_likelihood(few, population, None) - exact).std())
+            likelihood.error = math.hypot(curved, self.state.slope_error)
+            return math.hypot(curved / share, self.state.slope_error) <= tolerance
+
+        if self.state.tilt is not None and (passes(reference()) or likelihood.rule.nodes >= MOST_FIXED):
+            return changed
+        self.centre_on(position.mean(0))
+        slope = self._true_slope(position, SHARE * tolerance)
+        exact = reference()
         while True:
-            rule = likelihood.rule
-            reference = max(LEAST_REFERENCE, REFERENCE_FACTOR * rule.nodes)
-            if self.state.tilt is not None:
-                exact = likelihood.value(population, 2 * reference, 1, rule.fineness)
-                likelihood.error = float((self.log_likelihood(few, population, None) - exact).std())
-                if likelihood.error <= tolerance or (is_centred and rule.nodes >= MOST_FIXED):
-                    return changed
-            if is_centred:
-                self._use(nodes=2 * rule.nodes)
-            else:
-                self.centre_on(position.mean(0))
-            self.state.tilt = self._tilt(max(LEAST_REFERENCE, REFERENCE_FACTOR * likelihood.rule.nodes))
-            changed = is_centred = True
+            self.state.tilt = slope - self._slope(likelihood.rule.nodes)
+            if passes(exact, SHARE) or likelihood.rule.nodes >= MOST_FIXED:
+                return True
+            self._use(nodes=2 * likelihood.rule.nodes)
+            if REFERENCE_FACTOR * likelihood.rule.nodes > self.state.reference:
+                self.state.reference *= 2
+                slope, exact = self._true_slope(position, SHARE * tolerance), reference()
 
     def _refine_entry(self, population: Population) -> bool:
         """The chance of reaching one's entry divides the likelihood, so no renewal could make it exact."""
@@ -152,7 +172,7 @@ class PointsPosterior(Density):
         for anchor in saved.anchors:
             self.centre_on(anchor.to(self.device))
         tilt = None if saved.tilt is None else saved.tilt.to(self.device)
-        self.state = PointsState(saved.seed, saved.is_pinned, self.state.anchors, tilt, saved.renewals)
+        self.state = replace(saved, anchors=self.state.anchors, tilt=tilt)
         if saved.counters is not None:
             self._start_renewing(saved.counters)
 

@@ -24,7 +24,7 @@ from jvtorch.fitting.pilot import prepare
 from jvtorch.fitting.result import DataUsed, Result, RunRecord
 from jvtorch.fitting.wald import Maximum, describe_maximum
 from jvtorch.inference.importance import draw_approximation
-from jvtorch.inference.maximum import MaximumState, nearby, run_maximum
+from jvtorch.inference.maximum import QUADRATURE_MARGIN, MaximumState, nearby, run_maximum
 from jvtorch.inference.mode import find_mode, find_modes, head_start
 from jvtorch.inference.sampler import SamplerState, run_sampler, start_sampler
 from jvtorch.inference.svi import STAGE_STEPS, VariationalState, run_svi, start_svi
@@ -105,7 +105,7 @@ def _start(posterior: Density, position: Tensor, options: Options, generator: to
         else find_modes(posterior, position)
     )
     if isinstance(posterior, PointsPosterior) and options.method != "hmc":
-        posterior.refine(nearby(posterior, modes[0].approximation))
+        posterior.refine(nearby(posterior, modes[0].approximation), QUADRATURE_MARGIN if options.method == "ml" else 1)
         modes[0] = find_mode(posterior, *modes[0].approximation)
     if options.method == "ml":
         return 1, MaximumState(modes[0].approximation)

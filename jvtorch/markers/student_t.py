@@ -70,7 +70,9 @@ class StudentMarker(MarkerDistribution):
     @staticmethod
     @override
     def log_kernel(score: Tensor, own: Tensor) -> Tensor:
-        return -0.5 * (own[1] + 1) * (score.square() * own[1].reciprocal()).log1p()
+        ratio = score.square() * own[1].reciprocal()
+        # log1p takes twice as long, and matters only where ML sends the degrees of freedom to infinity.
+        return -0.5 * (own[1] + 1) * (ratio.log1p() if ratio.dtype == torch.float64 else (1 + ratio).log())
 
     @staticmethod
     @override

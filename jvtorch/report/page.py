@@ -96,6 +96,7 @@ def _sections(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | Non
         _heading("Estimates"),
         _text(f"In the data's units, by {printing.method_line(result)}."),
         _table(printing.format_summary(summary)),
+        *_learned_scale(fit, withheld, labels),
         *_covariance(fit, withheld),
     ]
     if result.run.method == "hmc":
@@ -127,6 +128,18 @@ def _failed_checks(fit: Analysed, withheld: Withheld) -> str:
     return f"The model does not reproduce the data in: {'; '.join(names)}. See the checks below."
 
 
+def _learned_scale(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
+    if fit.result.blueprint.joint.curve is None or any("marker_cutpoint" in name for name in withheld.parameters):
+        return []
+    return [
+        _heading("The marker's scale"),
+        _text(
+            "Levels, variances and their effects are on the model's scale. Where it is steep, a recorded unit counts for more."
+        ),
+        _image(plots.transform(fit, labels=labels), "The learned scale of the marker"),
+    ]
+
+
 def _covariance(fit: Analysed, withheld: Withheld) -> list[str]:
     encoding = fit.result.blueprint.encoding
     if lacking_columns(encoding) or (encoding.time and not encoding.typical_times):
@@ -140,6 +153,8 @@ def _covariance(fit: Analysed, withheld: Withheld) -> list[str]:
         _heading("Covariance within a subject"),
         _text(
             "The covariance of one subject's markers, with other predictors at their mean or reference level."
+            + " It is on the model's scale, before any limit or rating."
+            * bool(fit.result.blueprint.joint.curve or encoding.model.limits)
             + " The visits have no order, so these are any two." * (encoding.time is None)
         ),
         _table(tables[0].set_axis(shown).set_axis(shown, axis=1)),

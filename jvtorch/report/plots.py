@@ -6,6 +6,7 @@
 from jvtorch.report.check_plots import calibration, checks, prior_check, traces
 from jvtorch.report.data_plots import missingness, spaghetti
 from jvtorch.report.effect_plots import effects, fitted, forest, risk_history, subject_effects, survival
+from jvtorch.report.marker_plots import transform
 
 __all__ = [
     "calibration",
@@ -20,4 +21,5 @@ __all__ = [
     "subject_effects",
     "survival",
     "traces",
+    "transform",
 ]

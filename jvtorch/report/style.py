@@ -74,6 +74,10 @@ class Names:
     def __init__(self, encoding: Encoding, labels: Mapping[str, str] | None) -> None:
         self.encoding, self.labels = encoding, dict(labels or {})
         self.marker = self.of(encoding.model.marker_response.text)
+        words = (
+            "transformed " if encoding.model.transform else "underlying " * (encoding.model.distribution == "ordinal")
+        )
+        self.modelled = words + self.marker
         self.time = self.of(encoding.time) if encoding.time else "no order without `time`"
         response = encoding.model.outcome_response
         self.outcome = self.of(response.text) if response else ""
@@ -96,14 +100,17 @@ class Names:
     def predictor(self, name: str) -> str:
         """A covariate's label, or a subject's own effect with its units."""
         slopes = [column for column in self.encoding.random.names if column != "Intercept"]
+        marker, spread = self.modelled, "scale" if self.encoding.model.distribution == "student_t" else "SD"
         meanings = {
-            f"b{index}": f"b{index}: {self.marker} per unit of {self.of(each)}" for index, each in enumerate(slopes, 1)
+            f"b{index}": f"b{index}: {marker} per unit of {self.of(each)}" for index, each in enumerate(slopes, 1)
         }
+        for index, each in enumerate(self.encoding.own_variance.names if self.encoding.own_variance else [], 1):
+            meanings[f"u{index}"] = f"u{index}: log variance per unit of {self.of(each)}"
         meanings |= {
-            "b0": f"b0: intercept of {self.marker}",
-            "level": f"level: mean of {self.marker}",
-            "variance": f"variance of {self.marker}, in its units squared",
-            "sd": f"SD of {self.marker}",
-            "log_variance": f"log variance of {self.marker}",
+            "b0": f"b0: intercept of {marker}",
+            "level": f"level: mean of {marker}",
+            "variance": f"variance of {marker}, in its units squared",
+            "sd": f"{spread} of {marker}",
+            "log_variance": f"log variance of {marker}",
         }
         return self.labels.get(name, meanings.get(name, name))

@@ -13,6 +13,7 @@ from jvtorch.formulas.design import Design
 from jvtorch.formulas.latent import placeholders
 from jvtorch.formulas.terms import variables
 from jvtorch.values.columns import as_labels
+from jvtorch.markers.ordinal import RatingScale
 from jvtorch.values.disclosure import LEAST_CELL, holders, rests_on_few
 
 DECILES = 10
@@ -40,6 +41,16 @@ class Withheld:
         ):
             rare = _rare_columns(design, matrix.numpy(), tables.visits, tables.owner)
             self.parameters |= {f"{group}[{name}]" for name in rare}
+        if encoding.between:
+            matrix = encoding.between.design.matrix(tables.visits)
+            rare = _rare_columns(encoding.between.design, matrix, tables.visits, tables.owner)
+            self.parameters |= {f"log_between_variance[{name}]" for name in rare}
+        if isinstance(scale := result.blueprint.joint.curve, RatingScale):
+            is_rare = holders(pd.Series(cohort.marker.numpy()), tables.owner).to_numpy() < LEAST_CELL
+            beside = is_rare[:-1] | is_rare[1:]
+            self.parameters |= {name for name, rare in zip(scale.cutpoints, beside, strict=True) if rare} & set(
+                result.names
+            )
         if grid := result.blueprint.joint.residuals.grid:
             slots = result.blueprint.joint.residuals.slots(cohort.marker.new_tensor(tables.visits[encoding.time].array))
             is_rare = holders(pd.Series(slots.numpy()), tables.owner).to_numpy() < LEAST_CELL

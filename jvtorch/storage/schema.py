@@ -92,7 +92,7 @@ SCHEMA = {
     "spread": Record(Spread, "centre covariance shares means variances"),
     "maximum": Record(Maximum, "table inside log_likelihood boundary undetermined"),
     "quadrature": Record(Quadrature, "double nodes fineness by_points"),
-    "points": Record(PointsState, "seed is_pinned anchors tilt renewals counters"),
+    "points": Record(PointsState, "seed is_pinned anchors tilt reference slope_error renewals counters"),
     "blueprint": Record(Blueprint, "encoding parameters=joint floor weakly_identified", _blueprint),
     "encoding": Record(
         Encoding,

@@ -121,7 +121,7 @@ def test_the_integral_and_the_pyro_model_equal_brute_force(curve, slope, varianc
         integrator.model.kind(60), integrator.model.coefficients(population), integrator.subjects.ready()
     )
     found = integrand.log_likelihood(stretched_rule(47, 4, torch.float64).place)[0]
-    drawn = drawn_effects(integrator, Population(*(each.expand(60, *each.shape[1:]) for each in population)), 100, True)
+    drawn = drawn_effects(integrator, population.repeat(60), 100, True)
     levels = blueprint.joint.latents(population, drawn, integrator.subjects.traits)[..., blueprint.joint.layout.level]
 
     people, times = visits.groupby("id").first(), visits["t"]

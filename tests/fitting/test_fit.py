@@ -15,7 +15,7 @@ from jvtorch.density import posterior
 from jvtorch.inference.hmc import Dynamics
 from jvtorch.inference.target import Gaussian
 from jvtorch.inference.transport import Transport, make_bends
-from jvtorch.integrals import cohort_likelihood
+from jvtorch.integrals import chunks, cohort_likelihood
 from jvtorch.integrals.kernel import compiled_kernel, kernel
 from jvtorch.integrals.quadrature import stretched_rule
 from jvtorch.runtime import compiled
@@ -125,7 +125,7 @@ def test_without_a_compiler_the_fit_still_runs(small, hurried, monkeypatch, tmp_
 
 
 def test_minibatched_svi_agrees_with_hmc(paper, paper_fit, monkeypatch):
-    monkeypatch.setitem(cohort_likelihood.BATCH_SUBJECTS, "cpu", 250)
+    monkeypatch.setitem(chunks.BATCH_SUBJECTS, "cpu", 250)
     found, expected = quick(PAPER, paper, method="svi", compile=True).summary(), paper_fit.summary()
     assert ((found["mean"] - expected["mean"]).abs() < 0.2 * expected["sd"]).all()
     assert (found["sd"] / expected["sd"]).between(0.85, 1.15).all()
@@ -218,7 +218,7 @@ def test_a_gpu_agrees_with_the_cpu(options, paper):
 @pytest.mark.parametrize("case", [None, *jv.examples.CASES])
 def test_the_density_makes_no_tensor_off_its_device(case, small, monkeypatch):
     """torch's meta device refuses to mix with the CPU, as a GPU does."""
-    monkeypatch.setattr(cohort_likelihood, "CPU_CALL_NODES", 3000)
+    monkeypatch.setattr(chunks, "CPU_CALL_NODES", 3000)
     model = MODEL.replace(
         correlate="all", outcome="w ~ b0 * rcs(sd) + age", priors={"covariance": "inverse_wishart(4, 1)"}
     )

@@ -17,6 +17,7 @@ from jvtorch.integrals.quadrature import stretched_rule, wide_grid
 from jvtorch.outcomes.logistic import log_expected_sigmoid
 from jvtorch.parameters.algebra import ShiftedSystem
 from jvtorch.parameters.blocks import Population
+from jvtorch.runtime.tensors import list_tensors
 
 COUNTS = [0, 1, 2, 500, 5, 3]
 MARKER = {"mean[Intercept]": 4, "mean[t]": -0.3, "mean[dose]": 0.5, "log_variance[Intercept]": -0.4}
@@ -110,7 +111,7 @@ def test_integral_and_subject_effects_equal_brute_force(name):
     np.testing.assert_allclose(collapsed(integrator, population, 3)[0], expected, atol=1e-3, rtol=0)
     np.testing.assert_allclose(collapsed(integrator, population, 0)[0], expected, atol=3e-2, rtol=0)
 
-    repeated = Population(*(field.expand(100, *field.shape[1:]) for field in population))
+    repeated = population.repeat(100)
     drawn = drawn_effects(integrator, repeated, 100, True, 31)
     for subject, (effects, log_weights) in enumerate(grids):
         mean = log_weights.softmax(0) @ effects
@@ -122,10 +123,12 @@ def test_integral_and_subject_effects_equal_brute_force(name):
 @pytest.mark.parametrize("name", CASES)
 def test_gradient_equals_finite_differences(name):
     _, _, integrator, population = make_case(name)
-    leaves = Population(*(field.clone().requires_grad_() for field in population))
-    gradients = torch.autograd.grad(collapsed(integrator, leaves, 7).sum(), leaves, materialize_grads=True)
+    leaves = Population(*(field.clone().requires_grad_() for field in list_tensors(population)))
+    gradients = torch.autograd.grad(
+        collapsed(integrator, leaves, 7).sum(), list_tensors(leaves), materialize_grads=True
+    )
     generator = torch.Generator().manual_seed(0)
-    for index, (field, gradient) in enumerate(zip(population, gradients, strict=True)):
+    for index, (field, gradient) in enumerate(zip(list_tensors(population), gradients, strict=True)):
         step = 1e-6 * torch.randn(field.shape, generator=generator, dtype=torch.float64) * field.abs().clamp(max=1)
         step = step if index else step + 1e-6
         up, down = (Population(*population[:index], field + sign * step, *population[index + 1 :]) for sign in (1, -1))

@@ -43,6 +43,32 @@ def test_published_log_likelihoods(name, arguments, expected, shared):
     assert not fit.summary()["boundary"].any()
 
 
+REISBY = {"subject": "id", "marker": "hamd ~ week * endog", "variance": "week + endog", "between_variance": "endog"}
+AGE = "I((age - 65) / 10)"
+BY_POINTS = {
+    "limits": (
+        "paquid",
+        {"subject": "ID", "marker": f"CESD ~ {AGE} + male", "random": AGE, "limits": (0, None)},
+        -6551.766,
+    ),
+    "t": (
+        "pbc",
+        {"subject": "id", "marker": "albumin ~ year", "random": "year", "distribution": "student_t"},
+        -816.963,
+    ),
+    "between": ("reisby", REISBY, -1134.4997),
+    "mixregls": ("reisby", REISBY | {"random_variance": True}, -1122.2946),
+}
+
+
+@pytest.mark.parametrize(("name", "arguments", "expected"), BY_POINTS.values(), ids=BY_POINTS)
+def test_published_log_likelihoods_by_points(name, arguments, expected, shared):
+    fit = by_ml(jv.JointModel(**{"random_variance": False} | arguments), jv.read(shared / "data" / f"{name}.csv"))
+    print(fit.log_likelihood - expected, fit.result.run)
+    assert fit.converged
+    assert fit.log_likelihood == pytest.approx(expected, abs=0.02)
+
+
 def test_the_mixed_model_equals_statsmodels():
     visits = cohort("mixed", 200)
     fit, other = by_ml(MIXED, visits), smf.mixedlm("y ~ t + z", visits, groups="id", re_formula="t").fit(reml=False)

@@ -107,7 +107,7 @@ def test_integral_and_subject_effects_equal_brute_force(name):
         found = integrand.log_likelihood(stretched_rule(nodes, 4, dtype).place)[0]
         np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
 
-    repeated = Population(*(field.expand(60, *field.shape[1:]) for field in population))
+    repeated = population.repeat(60)
     drawn = drawn_effects(integrator, repeated, 100, True)
     for subject, (effects, density) in enumerate(grids):
         mean, own = density.softmax(0) @ effects, slice(blueprint.joint.layout.varying)

@@ -20,7 +20,7 @@ from jvtorch.density import posterior
 from jvtorch.examples import CASES, PAPER_MODEL, cohort
 from jvtorch.fitting.pilot import prepare
 from jvtorch.inference import mode, sampler
-from jvtorch.integrals import cohort_likelihood
+from jvtorch.integrals import chunks, cohort_likelihood
 from jvtorch.integrals.checked import TOLERANCE
 from jvtorch.integrals.quadrature import stretched_rule
 from jvtorch.runtime import devices, replay
@@ -60,10 +60,10 @@ import jvtorch as jv
 from jvtorch.data.cohort import encode_cohort
 from jvtorch.density.posterior import Posterior
 from jvtorch.fitting.pilot import prepare
-from jvtorch.integrals import cohort_likelihood
+from jvtorch.integrals import chunks, cohort_likelihood
 from jvtorch.integrals.shards import launched
 
-cohort_likelihood.BATCH_SUBJECTS["cpu"] = 20
+chunks.BATCH_SUBJECTS["cpu"] = 20
 with launched() as leads:
     for variance in ["1", "t"] * leads:
         model = jv.examples.CASES["delayed_entry"].model.replace(variance=variance, effect_covariates="z + years")
@@ -150,7 +150,7 @@ def test_a_long_series_pads_few_others_after_a_fit():
 
 
 def test_the_sampled_quadrature_check_and_the_head_start_equal_the_whole(large, paper_fit, monkeypatch):
-    monkeypatch.setitem(cohort_likelihood.BATCH_SUBJECTS, "cpu", 1000)
+    monkeypatch.setitem(chunks.BATCH_SUBJECTS, "cpu", 1000)
     outlier = large.assign(y=large["y"] + 300 * (large.index == 5 * 11_999))  # in the last minibatch
     _, target, start = posterior_of(PAPER_MODEL, outlier)
     target.likelihood.compile_from = 0

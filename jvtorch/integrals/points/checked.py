@@ -14,6 +14,7 @@ from jvtorch.integrals.shards import cohort_likelihood
 from jvtorch.parameters.blocks import Population
 from jvtorch.runtime.tensors import list_tensors, map_tensors, to_device
 
+EXACT_WORK = 8  # how much more ML costs by points, beside the other methods, than by the collapsed integral
 LEAST_EXACT, MOST_EXACT = 256, 65_536  # points
 EXACT_ERROR, EXACT_ERROR_PER_SUBJECT = 0.005, 5e-6  # of the whole log likelihood: the greater of the two
 
@@ -50,15 +51,20 @@ class PointsLikelihood:
         """Take so many points."""
         joint, self.rule = self.model.joint, rule
         can_compile = 0 < joint.layout.terms <= COMPILE_UP_TO_TERMS and not joint.residuals.grid
-        self.chunks.use(rule, can_compile and self.work >= self.compile_from)
+        self.chunks.use(rule, can_compile and self.work * (EXACT_WORK if rule.double else 1) >= self.compile_from)
 
     def __call__(
-        self, population: Population, batch: int | None = None, chains: Tensor | None = None, count: int | None = None
+        self,
+        population: Population,
+        batch: int | None = None,
+        chains: Tensor | None = None,
+        count: int | None = None,
+        salt: int = 0,
     ) -> Tensor:
         """The estimate of log p(data | population), (chains,): see `PointsCohort.with_gradients`."""
         coefficients = self.model.coefficients(population)
         plain = map_tensors(Tensor.detach, coefficients)
-        results = self.chunks.with_gradients(plain, batch, count or self.rule.nodes, chains)
+        results = self.chunks.with_gradients(plain, batch, count or self.rule.nodes, salt, chains)
         return Precomputed.apply(results, *list_tensors(coefficients))
 
     @torch.no_grad()

@@ -81,7 +81,7 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
         assert chunk.sites is not None
         for function in (each for each in functions if each not in self._kernels):
             placing = Placing(chunk.sites, self._lattices(2)[0])
-            example = self._chains(coefficients, chunk.padded.shifts.transpose(0, 1)), chunk.padded, placing, self._kind
+            example = self._chains(coefficients, self._fixed(chunk, 0)), chunk.padded, placing, self._kind
             self._kernels[function] = self._choose_kernel(function, kernel.compiled, function, example)
 
     def _lattices(self, count: int) -> list[Tensor]:
@@ -89,6 +89,10 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
             part.contiguous()
             for part in lattice(count, self._size).to(self.device, self._rule.dtype).split(CALL_POINTS, 1)
         ]
+
+    def _fixed(self, chunk: _Chunk, salt: int) -> Tensor:
+        shifts = chunk.subjects.shifts(self._size, torch.tensor([salt])) if salt else chunk.padded.shifts
+        return shifts.transpose(0, 1)
 
     def _chains(self, coefficients: PointCoefficients, shifts: Tensor) -> Chains:
         shifts = shifts.to(self.device, self._rule.dtype).expand(len(coefficients.factor), -1, -1)
@@ -99,7 +103,7 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
         return torch.stack([self._run(kernel.estimates, chunk, chains, points)[0] for points in lattices])
 
     def with_gradients(
-        self, coefficients: PointCoefficients, batch: int | None, count: int, chains: Tensor | None
+        self, coefficients: PointCoefficients, batch: int | None, count: int, salt: int, chains: Tensor | None
     ) -> Sequence[Tensor]:
         """The log likelihood and its gradients by so many points: the renewed ones of `chains`, or else fixed ones."""
         chunks, lattices = self._chunks(batch), self._lattices(count)
@@ -107,8 +111,8 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
 
         def evaluate(piece: tuple[tuple[PointCoefficients, Tensor | None], _Chunk]) -> Sequence[Tensor]:
             (block, which), chunk = piece
-            is_fixed = which is None or chunk.shifts is None
-            own = self._chains(block, chunk.padded.shifts.transpose(0, 1) if is_fixed else chunk.shifts[which])  # type: ignore[index]
+            shifts = self._fixed(chunk, salt) if which is None or chunk.shifts is None else chunk.shifts[which]
+            own = self._chains(block, shifts)
             if len(lattices) == 1:
                 value, *slopes = self._run(kernel.gradients, chunk, own, lattices[0])
             else:
@@ -132,7 +136,7 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
         kind, lattices = self._kind, self._lattices(count)
 
         def evaluate(chunk: _Chunk) -> Tensor:
-            chains = self._chains(coefficients, chunk.subjects.shifts(self._size, torch.tensor([salt])).transpose(0, 1))
+            chains = self._chains(coefficients, self._fixed(chunk, salt))
             return (self._parts(chunk, chains, lattices).logsumexp(0) - math.log(count)).sum(1)
 
         self._kind = to_device(self.model.kind(entry_points, self._rule.dtype), self.device)

@@ -120,7 +120,7 @@ class PointsIntegrator(NamedTuple):
             subjects, found = self.subjects.select(group), []
             pairs = [(own, learn_sites(own, centre, subjects, dtype, None)) for own in kinds]
             waiting = torch.arange(len(group))
-            for count in COUNTS:
+            for count in COUNTS[tolerance == TOLERANCE :]:
                 is_done = torch.ones(len(waiting), dtype=torch.bool)
                 for own, sites in pairs if count < COUNTS[-1] and len(waiting) else []:
                     is_done &= passes(subjects.select(waiting), own, sites.select(waiting), count)

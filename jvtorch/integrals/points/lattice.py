@@ -5,7 +5,8 @@ smooth and periodic, which is where a lattice is far more exact than random poin
 """
 
 import math
-from functools import cache
+from functools import cache, reduce
+from operator import mul
 
 import numpy as np
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from jvtorch.parameters.algebra import total
 
-SCALE = 0.6  # of the logistic
+SCALES = {0: 0.57, 8: 0.61, 16: 0.66, 32: 0.7, 128: 0.77}  # of the logistic, by the least number of points
+FEW_DIMENSIONS = 3  # with more, wide points are wasted sooner
 EDGE = 2.0**-24
 CANDIDATES = 120  # generators that are tried
 _ODD, _FIRST, _SECOND = (each - 2**64 for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
@@ -21,7 +23,7 @@ _ODD, _FIRST, _SECOND = (each - 2**64 for each in (0x9E3779B97F4A7C15, 0xBF58476
 
 @cache
 def lattice(count: int, dimensions: int) -> Tensor:
-    """(dimensions + 1, count): a Korobov lattice of half as many points twice over, then 1 or -1 for the mirror image."""
+    """(dimensions + 1, count): a Korobov lattice of half as many points twice over, then each one's signed scale."""
     half = count // 2
     odd = np.arange(1, max(2, half // 2), 2)
 
@@ -34,7 +36,8 @@ def lattice(count: int, dimensions: int) -> Tensor:
         return (1 + 6 * (points(generator) ** 2 - points(generator) + 1 / 6)).prod(0).sum()
 
     best = min(np.random.default_rng(0).permutation(odd)[:CANDIDATES], key=error)
-    return torch.from_numpy(np.vstack([np.tile(points(best), 2), np.repeat([1.0, -1.0], half)]))
+    scale = SCALES[max(least for least in SCALES if least <= count * min(1, FEW_DIMENSIONS / max(1, dimensions)) ** 3)]
+    return torch.from_numpy(np.vstack([np.tile(points(best), 2), np.repeat([scale, -scale], half)]))
 
 
 def scores(points: Tensor, shifts: Tensor) -> tuple[list[Tensor], Tensor]:
@@ -42,11 +45,12 @@ def scores(points: Tensor, shifts: Tensor) -> tuple[list[Tensor], Tensor]:
 
     Also the log of what each point counts for: the normal's constant over the scores' density.
     """
-    *rows, signs = points[:, :, None].unbind()
+    *rows, scales = points[:, :, None].unbind()
     uniforms = [(row + shift[:, None]).frac().clamp(EDGE, 1 - EDGE) for row, shift in zip(rows, shifts, strict=True)]
-    logs = [(each.log(), (1 - each).log()) for each in uniforms]
-    log_volume = len(rows) * math.log(SCALE / math.sqrt(2 * math.pi)) - total([low + high for low, high in logs])
-    return [SCALE * signs * (low - high) for low, high in logs], log_volume + 0 * signs
+    densities = [each * (1 - each) for each in uniforms]  # one logarithm serves three; more could underflow
+    log_density = total([reduce(mul, densities[start : start + 3]).log() for start in range(0, len(rows), 3)])
+    log_volume = len(rows) * (scales.abs() / math.sqrt(2 * math.pi)).log() - log_density
+    return [scales * (each / (1 - each)).log() for each in uniforms], log_volume
 
 
 def scramble(numbers: Tensor) -> Tensor:
