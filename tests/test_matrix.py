@@ -9,10 +9,10 @@ import jvtorch as jv
 from jvtorch.analysis import subject_effects
 from jvtorch.analysis.checks import predictive as predictive_checks
 from jvtorch.analysis.prediction import risks
+from jvtorch.density import renewed
 from jvtorch.examples import CASES, MARKER_CASES, cohort
 from jvtorch.inference import svi
 from jvtorch.integrals import collapsed
-from jvtorch.density import renewed
 from jvtorch.integrals.base import Quadrature
 from jvtorch.integrals.points import checked, integrator
 from jvtorch.report import page

@@ -1,14 +1,17 @@
 """The command against reference posteriors from other samplers."""
 
+import tomllib
+
 import pandas as pd
 import pytest
-from helpers import assert_matches
+from helpers import assert_matches, quick
 
 import jvtorch as jv
 from jvtorch.cli.main import main
 
 CASES = ["paper_simulation", "paquid_dementia"]
-CASES += [pytest.param(case, marks=pytest.mark.slow) for case in ("hrs_like", "hrs_like_vague")]
+SLOW = ("hrs_like", "hrs_like_vague", "heavy_tails", "paquid_ceiling")
+CASES += [pytest.param(case, marks=pytest.mark.slow) for case in SLOW]
 
 
 def run(shared, case, folder, *options):
@@ -45,3 +48,13 @@ def test_svi_is_close(case, shared, tmp_path):
     assert status == 0
     assert ((found["mean"] - expected["mean"]).abs() <= 0.25 * expected["sd"]).all()
     assert (found["sd"] / expected["sd"]).between(0.8, 1.2).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["paper_simulation", "paquid_dementia", "hrs_like"])
+def test_the_fewest_renewed_points_match_too(case, shared):
+    config = tomllib.loads((shared / "cases" / f"{case}.toml").read_text())
+    fit = quick(jv.JointModel(**config["model"]), jv.read(shared / "cases" / config["data"]["path"]), points=4)
+    assert fit.converged
+    assert "4 renewed points" in str(fit)
+    assert_matches(fit.summary(), pd.read_csv(shared / "cases" / f"{case}.expected.csv", index_col="parameter"))

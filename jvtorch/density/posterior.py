@@ -18,7 +18,7 @@ from jvtorch.runtime.tensors import to_device
 
 
 class Density:
-    """The log posterior over positions (chains, dimension). Without a prior it is the log likelihood, with no Jacobian."""
+    """The log posterior over positions (chains, dimension). Without a prior it is the plain log likelihood."""
 
     def __init__(
         self, likelihood: CheckedLikelihood | PointsLikelihood, prior: Prior | None, device: torch.device
@@ -54,7 +54,9 @@ class Density:
         """The collapsed Pyro model. A minibatch's likelihood is scaled up to the whole cohort's."""
         assert self.prior is not None
         scale = 1 if batch is None else self.batches
-        return collapsed_model(self.joint, self.prior, lambda *each: scale * self.log_likelihood(*each, batch), report)
+        return collapsed_model(
+            self.joint, self.prior, lambda at, each: scale * self.log_likelihood(at, each, batch), report
+        )
 
     def inflate(self, position: Tensor, factor: float) -> Tensor:
         """Positions with the outcome's coefficients scaled up together."""

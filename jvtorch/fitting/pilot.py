@@ -45,7 +45,7 @@ LONGEST_SAMPLED = 500  # visits
 
 
 def marker_parameters(
-    encoding: Encoding, cohort: Cohort, marker: Tensor | None, curve: RisingCurve | None
+    encoding: Encoding, cohort: Cohort, marker: Tensor | None, curve: RisingCurve | None = None
 ) -> JointParameters:
     """The working units of the marker model alone. Without a `marker`, as for a simulation, its unit is 1."""
     model, root, unit = encoding.model, math.sqrt(len(cohort.fixed)), cohort.fixed.new_ones(())
@@ -78,7 +78,7 @@ def marker_parameters(
         *(coefficients, effects, residuals, twins, average_designs(cohort)),
         distribution=DISTRIBUTIONS[model.distribution](),
         curve=curve,
-        between=encoding.between and BetweenVariance(between_basis),
+        between=BetweenVariance(between_basis) if encoding.between else None,
         variance_twins=_twins(cohort.own_variance, cohort.variance - cohort.variance.mean(0))
         if layout.slopes
         else None,

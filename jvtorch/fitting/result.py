@@ -147,7 +147,7 @@ class Result:
         found = {"hmc": self._hmc_problems, "svi": self._svi_problems, "ml": self._ml_problems}[self.run.method]()
         if self.run.settled and not self.run.quadrature_error <= self.run.rule.tolerance:
             found.append(
-                f"the integral over subjects is inexact even with {self.run.rule.nodes} {'points' if self.run.rule.by_points else 'nodes'} "
+                f"the integral over subjects is inexact even with {self.run.rule.nodes} points "
                 f"(error {self.run.quadrature_error:.2g}); "
                 "look for gross outliers in the marker, or for very vague priors"
             )

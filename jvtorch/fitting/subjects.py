@@ -82,7 +82,7 @@ def points_integrator(
     slopes = joint.effects.basis[layout.variance_slopes, layout.variance_slopes]
     terms = VisitTerms(
         cohort.own_variance @ slopes if layout.slopes else None,
-        joint.between and cohort.between @ joint.between.basis,
+        cohort.between @ joint.between.basis if joint.between else None,
         reading.side,
         None if reading.bend is None else reading.bend / unit,
         None if reading.extent is None else reading.extent / (unit if has_intervals else 1),

@@ -122,13 +122,11 @@ def choose_knots(terms: list[Term], centre: Tensor, covariance: Tensor, layout: 
     root = root * torch.where(root.diagonal() < 0, -1, 1)
     deviations = (torch.special.ndtri(uniforms + 0.5 / SAMPLE_POINTS) @ root.T)[:, order.argsort()]
     sample, widened = (layout.named(centre + width * deviations) for width in (1, 2))
-    knots = {}
+    knots, offered = {}, ", ".join(layout.linear | layout.further)
     for factor in (factor for term in terms for factor in term if is_latent_factor(factor)):
         for name in factor.variables:
             if name not in sample:
-                raise InputError(
-                    f"The outcome uses {name}, but the random terms give only {', '.join(layout.linear | layout.further)}."
-                )
+                raise InputError(f"The outcome uses {name}, but the random terms give only {offered}.")
         values = evaluate(_expression(factor), sample).numpy()
         reached = widened | {name: sample[name] for name in VARIANCE_NAMES if name in sample}
         if not evaluate(_expression(factor), reached).isfinite().all() or _divides_by_zero(factor, reached):

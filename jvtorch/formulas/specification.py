@@ -158,7 +158,7 @@ class Specification:
                 raise InputError(f"The outcome uses {name}, but with random='0' subjects have no coefficients.")
 
     def is_latent(self, name: str) -> bool:
-        """Whether a name in the outcome formula is a subject's own effect. Without their option, u1 and inertia are not."""
+        """Whether a name in the outcome formula is a subject's own effect. u1 and inertia need their option."""
         is_slope = bool(self.own_variance_terms) and re.fullmatch(r"u[1-9]\d?", name) is not None
         return is_latent(name) or is_slope or (self.random_inertia and name == "inertia")
 

@@ -130,7 +130,7 @@ class Residuals(Block):
 
 
 def carried_over(effect: Tensor, kind: str, gaps: Tensor) -> Tensor:
-    """AR(1)'s correlation so many typical gaps apart. A negative one alternates, and between gaps it follows a cosine."""
+    """AR(1)'s correlation so many typical gaps apart. A negative one alternates, as a cosine does."""
     if kind != "signed":
         return (logsigmoid(effect) * gaps).exp()
     size = ((effect.tanh().square() + 1e-30).log() / 2 * gaps).exp()

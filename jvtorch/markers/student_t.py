@@ -77,7 +77,7 @@ class StudentMarker(MarkerDistribution):
     @staticmethod
     @override
     def normal_score(score: Tensor, own: Tensor) -> Tensor:
-        """Hill's (1970) series. From 3 degrees of freedom, a tail is right to 0.07% within 4 scales, and 1% within 20."""
+        """Hill's (1970) series. From 3 degrees of freedom, a tail is right to 0.08% within 4 scales."""
         half_less, ratio = own[1] - 0.5, score.square() / own[1] + 1e-12
         y, b = half_less * ratio.log1p(), 48 * half_less.square()
         series = ((((-0.4 * y - 3.3) * y - 24) * y - 85.5) / (0.8 * y.square() + 100 + b) + y + 3) / b + 1

@@ -51,7 +51,7 @@ class Instrument(NamedTuple):
 class Visits(dist.TorchDistribution):
     """Padded series (..., subjects, visits), for a population with a batch of one. Only those in `mask` count.
 
-    Correlated residuals are the Cholesky factor of `correlation` (..., subjects, visits, visits) times independent ones.
+    Residuals are independent ones times the Cholesky factor of any `correlation`, (..., subjects, visits, visits).
     """
 
     support = dist.constraints.real_vector

@@ -133,9 +133,7 @@ def _learned_scale(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] 
         return []
     return [
         _heading("The marker's scale"),
-        _text(
-            "Levels, variances and their effects are on the model's scale. Where it is steep, a recorded unit counts for more."
-        ),
+        _text("Levels and variances are on the model's scale. Where it is steep, a recorded unit counts for more."),
         _image(plots.transform(fit, labels=labels), "The learned scale of the marker"),
     ]
 

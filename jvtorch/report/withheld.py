@@ -12,8 +12,8 @@ from jvtorch.analysis.contrasts import Contrasts
 from jvtorch.formulas.design import Design
 from jvtorch.formulas.latent import placeholders
 from jvtorch.formulas.terms import variables
-from jvtorch.values.columns import as_labels
 from jvtorch.markers.ordinal import RatingScale
+from jvtorch.values.columns import as_labels
 from jvtorch.values.disclosure import LEAST_CELL, holders, rests_on_few
 
 DECILES = 10

@@ -14,7 +14,6 @@ import jvtorch as jv
 from jvtorch.analysis.simulation.frames import at_values
 from jvtorch.integrals.integrand import Integrand
 from jvtorch.integrals.quadrature import stretched_rule
-from jvtorch.parameters.blocks import Population
 
 
 def confounded(size, seed=0):

@@ -15,7 +15,7 @@ from jvtorch.density import posterior
 from jvtorch.inference.hmc import Dynamics
 from jvtorch.inference.target import Gaussian
 from jvtorch.inference.transport import Transport, make_bends
-from jvtorch.integrals import chunks, cohort_likelihood
+from jvtorch.integrals import chunks
 from jvtorch.integrals.kernel import compiled_kernel, kernel
 from jvtorch.integrals.quadrature import stretched_rule
 from jvtorch.runtime import compiled

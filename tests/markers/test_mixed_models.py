@@ -64,7 +64,6 @@ BY_POINTS = {
 @pytest.mark.parametrize(("name", "arguments", "expected"), BY_POINTS.values(), ids=BY_POINTS)
 def test_published_log_likelihoods_by_points(name, arguments, expected, shared):
     fit = by_ml(jv.JointModel(**{"random_variance": False} | arguments), jv.read(shared / "data" / f"{name}.csv"))
-    print(fit.log_likelihood - expected, fit.result.run)
     assert fit.converged
     assert fit.log_likelihood == pytest.approx(expected, abs=0.02)
 

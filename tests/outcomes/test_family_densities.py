@@ -24,7 +24,6 @@ from jvtorch.outcomes.counts import NegativeBinomial, Poisson
 from jvtorch.outcomes.observations import Observations
 from jvtorch.outcomes.ordinal import Ordinal
 from jvtorch.outcomes.survival.family import Survival
-from jvtorch.parameters.blocks import Population
 from jvtorch.parameters.normal_rules import normal_rule
 
 REFERENCES = Path(__file__).parents[1] / "references"

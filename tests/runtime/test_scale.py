@@ -60,7 +60,8 @@ import jvtorch as jv
 from jvtorch.data.cohort import encode_cohort
 from jvtorch.density.posterior import Posterior
 from jvtorch.fitting.pilot import prepare
-from jvtorch.integrals import chunks, cohort_likelihood
+from jvtorch.density.renewed import PointsPosterior
+from jvtorch.integrals import chunks
 from jvtorch.integrals.shards import launched
 
 chunks.BATCH_SUBJECTS["cpu"] = 20
@@ -78,6 +79,17 @@ with launched() as leads:
             found.append([*target.value_and_gradient(position), *map(sum, zip(*parts)), exact])
             print(len(target.likelihood.chunks.subjects.visits))
         torch.testing.assert_close(*found, rtol=1e-10, atol=1e-9)
+    if leads:
+        robust, found = model.replace(distribution="student_t", limits=(None, 5)), []
+        blueprint, integrator, start = prepare(*encode_cohort(robust.specification, visits, None))
+        position = start + 0.1 * torch.arange(3 * len(start)).view(3, -1).sin()
+        for shared in (True, False):
+            target = PointsPosterior(integrator, None, torch.device("cpu"), shared=shared)
+            target.refine(position, margin=1e8)
+            fixed = target.value_and_gradient(position)
+            target.renew(position)
+            found.append([*fixed, *target.value_and_gradient(position), target.snapshot().counters])
+        torch.testing.assert_close(*found, rtol=1e-8, atol=1e-7)
 """
 
 

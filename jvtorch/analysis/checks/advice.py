@@ -7,7 +7,7 @@ from jvtorch.formulas.specification import Specification
 
 
 def _options(model: Specification, name: str, is_above: bool) -> list[str]:
-    """Those that the model does not use yet, the likeliest first. `is_above` says that the data exceed the replicates."""
+    """Those that the model lacks, the likeliest first. `is_above` says that the data exceed the replicates."""
     is_ordinal, time = model.distribution == "ordinal", model.time or "time"
     heavy = ["distribution='student_t'"] * (model.distribution == "normal")
     spline = ["transform='spline'"] * (not model.transform and not is_ordinal)

@@ -75,7 +75,10 @@ class PointIntegrand:
             [covariance[row, : row + 1].unbind() for row in range(size)], 1e-12 + 0 * covariance[0, 0]
         )
         sds = [pivot.rsqrt() for pivot in system.inverse_pivots]
-        return [[(each * sd).to(self.dtype) for each, sd in zip([*row, 1], sds, strict=False)] for row in system.lower]
+        return [
+            [(each * sd).to(self.dtype) for each, sd in zip([*row, torch.ones_like(sds[0])], sds, strict=False)]
+            for row in system.lower
+        ]
 
     def origin(self) -> Effects:
         """Roughly where the subject's own visits put its effects. Sites are taken from here, so they move with it."""

@@ -112,7 +112,8 @@ class PointSubjects(NamedTuple):
     def ready(self, dimensions: int, dtype: torch.dtype = torch.float64, device: torch.device | None = None) -> Padded:
         """For so many effects that vary."""
         common, terms = self.common.ready(), map_tensors(self.rows.gather, self.terms)
-        assert isinstance(rows := common.series, PaddedRows)
+        rows = common.series
+        assert isinstance(rows, PaddedRows)
         of_variance = torch.cat([rows.mask[None], *([] if terms.own_variance is None else [terms.own_variance])])
         projections = _projection(rows.random), None if rows.variance is None else _projection(of_variance)
         padded = Padded(common, terms, *projections, self.shifts(dimensions, torch.zeros(1, dtype=torch.long)))
@@ -161,7 +162,7 @@ class PointsModel(NamedTuple):
             population.log_variance,
             population.scale_tril,
             joint.distribution.constants(population),
-            joint.curve and joint.curve.slopes(population),
+            joint.curve.slopes(population) if joint.curve else None,
             population.between,
             population.residual if residuals.kind == "ar1" else residuals.working(population.residual),
             *outcome_weights(joint, population),
