@@ -189,6 +189,9 @@ CASES = {
 
 MARKER_CASES = {
     "student_t": _case(_PLAIN, {"marker_df": 4.0}, distribution="student_t"),
+    "contaminated": _case(
+        _PLAIN, {"marker_stray[share]": 0.02, "marker_stray[ratio]": 8.0}, distribution="contaminated"
+    ),
     "limits": _case(_PLAIN, {}, limits=(2, 5)),
     "student_t_limits": _case(_PLAIN, {"marker_df": 4.0}, distribution="student_t", limits=(None, 5)),
     "ratings": _case(

@@ -90,8 +90,8 @@ class JointModel:
         The right side of a formula in subject-level columns, on which the means of all the subject effects depend.
         By default it is the outcome's observed terms; `"0"` gives none.
     distribution
-        Of the marker: `"normal"`; `"student_t"`, where `variance` is the square of the scale; or `"ordinal"`, a
-        cumulative probit for a short rating scale.
+        Of the marker: `"normal"`; `"student_t"`, where `variance` is the square of the scale; `"contaminated"`,
+        a normal with a few stray values; or `"ordinal"`, a cumulative probit for a short rating scale.
     limits
         `(low, high)` in the marker column's own units, each a number, a column or None. A value at or beyond one is
         censored there.

@@ -17,7 +17,8 @@ STUDIES: dict[str, tuple[str, dict[str, Any], dict[str, float]]] = {  # the coho
     "confounded": ("confounded", WITH_AGE, EFFECT | {"outcome[age]": 0.7}),
     "unadjusted": ("confounded", WITH_AGE | {"effect_covariates": "0"}, EFFECT | {"outcome[age]": 0.7}),
     "heavy_tails": ("heavy_tails", {"distribution": "student_t"}, EFFECT),
-    "typos": ("typos", {"distribution": "student_t"}, EFFECT),
+    "typos": ("typos", {"distribution": "contaminated"}, EFFECT),
+    "typos_by_t": ("typos", {"distribution": "student_t"}, EFFECT),
     "ceiling": ("ceiling", {"limits": (None, 0.9)}, EFFECT),
     "skewed": ("skewed", {"transform": "spline"}, {"outcome[log_variance]": 0.0}),
 }

@@ -14,12 +14,14 @@ from jvtorch.parameters.blocks import BlockPrior, Fields, Labels, Population
 from jvtorch.parameters.priors import ON_THE_LINE, WITH_HALVES, Choice, StandardT, group_of
 
 OWN_GROUPS = [group for family in FAMILIES.values() for group in family.default_priors]
-MARKER_GROUPS = ("marker_df", "transform", "log_between_variance", "residual_corr")  # that a model may lack
+# Those that a model may lack.
+MARKER_GROUPS = ("marker_df", "marker_stray", "transform", "log_between_variance", "residual_corr")
 GROUPS = {  # and the families of prior that each takes
     "mean": ON_THE_LINE,
     "log_variance": ON_THE_LINE,
     "effect_mean": ON_THE_LINE,
     "marker_df": ("gamma", *WITH_HALVES),
+    "marker_stray": WITH_HALVES,
     "marker_cutpoint": (),
     "transform": WITH_HALVES,
     "log_between_variance": ON_THE_LINE,

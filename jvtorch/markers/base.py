@@ -40,6 +40,11 @@ class MarkerDistribution(FieldBlock):
         """The standard normal's quantile at the same probability."""
         raise NotImplementedError
 
+    @classmethod
+    def log_below(cls, score: Tensor, own: Tensor) -> Tensor:
+        """The log of the share that lies below a score."""
+        return log_normal_cdf(cls.normal_score(score, own))
+
     @staticmethod
     def quantile(probability: Tensor, own: Tensor) -> Tensor:
         """The score below which this share lies."""
@@ -66,9 +71,9 @@ class MarkerDistribution(FieldBlock):
         if side is None:
             return cls.log_kernel(score, own) + log_gain
         if reach is None:
-            log_tail = log_normal_cdf(cls.normal_score(-side * score, own))
+            log_tail = cls.log_below(-side * score, own)
             return log_tail.where(side != 0, cls.log_kernel(score, own) + log_gain)
         # Subtract in the smaller tail.
-        near = log_normal_cdf(cls.normal_score(torch.where(side != 0, -side * score, reach - score.abs()), own))
-        far = log_normal_cdf(cls.normal_score(-reach - score.abs(), own))
+        near = cls.log_below(torch.where(side != 0, -side * score, reach - score.abs()), own)
+        far = cls.log_below(-reach - score.abs(), own)
         return near + (1 - (side == 0) * (far - near).clamp(max=-4 * torch.finfo(near.dtype).eps).exp()).log()

@@ -205,7 +205,7 @@ def _comparators(table: pd.DataFrame, individuals: bool) -> list[str]:
         known.index,
     )
     methods, parameters = (table.index.unique(level) for level in (0, 1))
-    wide = cells.unstack(0).reindex(index=parameters, columns=methods).rename_axis(columns=None)
+    wide = cells.unstack(0).reindex(index=parameters, columns=methods).rename_axis(columns=None).astype(object)
     wide.loc["subjects"] = table["subjects"].groupby(level=0).first().map("{:,}".format)
     modelled, measures = wide.iloc[:, :3].dropna(how="all"), wide.iloc[:, 3:]
     parts = [

@@ -40,7 +40,9 @@ def _options(model: Specification) -> dict[str, str]:
     """What each option of the marker does to the meaning of the estimates."""
     name, rows = model.marker_response.variables[0], {}
     if model.distribution == "student_t":
-        rows["distribution"] = "Student t: `variance` and `sd` are of its scale, which stray values hardly move"
+        rows["distribution"] = "Student t: `variance` and `sd` are of its scale, which is less than the SD"
+    if model.distribution == "contaminated":
+        rows["distribution"] = "contaminated normal: `variance` and `sd` leave out the stray values"
     if model.distribution == "ordinal":
         rows["distribution"] = "ordinal: estimates are of a normal variable that the cutpoints turn into ratings"
     if model.limits:

@@ -112,7 +112,7 @@ def test_a_run_stopped_at_every_step_gives_the_same_draws(method, hurried, tmp_p
     "case",
     [
         pytest.param(case, marks=pytest.mark.slow)
-        for case in ("student_t_limits", "ratings", "transform", "between_variance", "inertia")
+        for case in ("student_t_limits", "contaminated", "ratings", "transform", "between_variance", "inertia")
     ],
 )
 def test_compiled_equals_eager(case):
@@ -129,3 +129,16 @@ def test_compiled_equals_eager(case):
         )
         assert target.likelihood.compiled == (compile_from == 0)
     torch.testing.assert_close(*found, rtol=1e-4, atol=5e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("case", MARKER_CASES)
+def test_a_gpu_renews_the_cpus_points(case):
+    blueprint, integrator, start = prepare(*encode(MARKER_CASES[case].model, cohort(case, 200)))
+    position, found = start + 0.1 * torch.arange(4 * len(start)).view(4, -1).sin(), []
+    for device in (CPU, torch.device("cuda")):
+        target = PointsPosterior(integrator, blueprint.prior(), device)
+        target.centre_on(start.to(device))
+        target.renew(position.to(device))
+        found.append([each.cpu() for each in target.value_and_gradient(position.to(device))])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=0.1)

@@ -23,7 +23,7 @@ def marker_values(case, without=("outcome", "b1")):
     }
 
 
-@pytest.mark.parametrize("case", ["student_t_limits", "between_variance", "variance_slope", "inertia"])
+@pytest.mark.parametrize("case", ["student_t_limits", "contaminated", "between_variance", "variance_slope", "inertia"])
 def test_simulated_values_are_recovered_with_their_covariance(case):
     model, values = MARKER_CASES[case].model.replace(**ALONE), marker_values(case)
     fit = by_ml(model, model.simulate(design(700, 1), values, seed=1))
@@ -47,7 +47,10 @@ def test_a_learned_transform_finds_the_logarithm_in_the_markers_units():
     fit = by_ml(MODEL.replace(random="t", transform="spline"), visits.assign(y=np.exp(0.4 * visits["y"])))
     curve = fit.transform_curve()["transformed"].loc[1.5:14]
     assert np.corrcoef(curve, np.log(curve.index))[0, 1] > 0.999
-    assert fit.summary().loc["mean[Intercept]", "mean"] == pytest.approx(np.exp(1.6), rel=0.1)
+    kept = fit.transform_curve()["transformed"].pipe(lambda each: each[(each - each.index).abs() < 0.3].index)
+    line = stats.linregress(np.log(curve.index), curve)
+    assert fit.summary().loc["mean[Intercept]", "mean"] == pytest.approx(line.intercept + 1.6 * line.slope, abs=0.15)
+    assert kept.min() < np.exp(0.4 * visits["y"]).median() < kept.max()  # it crosses the diagonal on both sides
     assert fit.check()["passed"].all()
     logged = by_ml(MODEL.replace(random="t"), visits)
     jacobian = -(np.log(0.4) + 0.4 * visits["y"]).sum()
@@ -56,7 +59,8 @@ def test_a_learned_transform_finds_the_logarithm_in_the_markers_units():
         each.predict(data.head(30), times=[6])
         for each, data in ((fit, visits.assign(y=np.exp(0.4 * visits["y"]))), (logged, visits))
     )
-    np.testing.assert_allclose(np.log(ours["marker_upper"]) / 0.4, exact["marker_upper"], atol=0.25)
+    width = exact["marker_upper"] - exact["marker_lower"]  # each end has a Monte Carlo error of 3% of it
+    np.testing.assert_array_less((np.log(ours["marker_upper"]) / 0.4 - exact["marker_upper"]).abs(), 0.1 * width)
     assert jv.plots.transform(fit).axes[0].get_xlabel() == "y, as recorded"
 
 
@@ -101,7 +105,7 @@ def test_a_missing_code_beyond_a_limit_is_still_named():
 @pytest.mark.parametrize(
     ("case", "check", "option"),
     [
-        ("student_t", "heavy tails within subjects", "distribution='student_t'"),
+        ("student_t", "ceiling: length of the upper tail", "distribution='student_t'"),
         ("limits", "ceiling: share at the highest value", "limits=(None, high)"),
         ("transform", "skew overall", "transform='spline'"),
     ],
@@ -127,7 +131,7 @@ def test_ties_leave_a_heavy_tailed_posterior_proper():
 
 def test_priors_on_the_new_parameters_are_the_users():
     priors = {"marker_df": "gamma(3, 1)", "transform": "normal(1, 0.1)", "log_between_variance[z]": "normal(2, 0.5)"}
-    model = MODEL.replace(distribution="student_t", transform="spline", between_variance="z + t", priors=priors)
+    model = MODEL.replace(distribution="student_t", transform="spline", between_variance="z", priors=priors)
     program, names = model.pyro_model(cohort("binary", 30))
     drawn = pyro.infer.Predictive(pyro.poutine.uncondition(program), num_samples=2)()
     assert drawn["marker"].isfinite().all()

@@ -11,6 +11,7 @@ from scipy import integrate, special, stats
 from jvtorch.analysis.simulation.frames import at_values
 from jvtorch.density.pyro_models import sample_subjects
 from jvtorch.examples import MARKER_CASES, Case, design
+from jvtorch.markers.contaminated import ContaminatedMarker
 from jvtorch.markers.student_t import StudentMarker
 from jvtorch.parameters.normal_tail import log_normal_cdf
 
@@ -23,6 +24,7 @@ def vary(name, values=(), without=(), **arguments):
 CURVE = {name: value for name, value in MARKER_CASES["transform"].values.items() if name.startswith("transform")}
 CASES = MARKER_CASES | {
     "t, transform, limits": vary("student_t_limits", CURVE, transform="spline"),
+    "contaminated, limits": vary("contaminated", limits=(2, 5)),
     "t, inertia": vary("inertia", {"marker_df": 5, "residual_corr": -0.3}, distribution="student_t"),
     "slope, ar1": vary("variance_slope", {"residual_corr": 0.4, "random_corr[log_variance,u1]": 0.5}, residual="ar1"),
     "inertia alone": vary(
@@ -48,6 +50,13 @@ def transformed(values, y):
     return np.array([3 + 4 * rise(each) / rise(7) for each in y]), 4 * np.interp(y, knots, slopes) / rise(7)
 
 
+def noise_of(values):
+    if "marker_stray[share]" in values:
+        share, ratio = values["marker_stray[share]"], values["marker_stray[ratio]"]
+        return stats.Mixture([stats.Normal(), stats.Normal(sigma=ratio)], weights=[1 - share, share])
+    return stats.t(values["marker_df"]) if "marker_df" in values else stats.norm
+
+
 def log_joint(case, everyone, rows, effects):
     """Of one subject's marker and outcome, given a table of its effects."""
     (model, values), t, y, z = (
@@ -67,7 +76,7 @@ def log_joint(case, everyone, rows, effects):
         return 4 - 0.1 * t + np.exp(spread / 2) * deviation
 
     log_variance = own.get("log_variance", -0.7) + own.get("u1", 0) * (t - everyone["t"].mean())
-    sd, noise = np.exp(log_variance / 2), stats.t(values["marker_df"]) if "marker_df" in values else stats.norm
+    sd, noise = np.exp(log_variance / 2), noise_of(values)
     seen, slope = transformed(values, y) if model.transform else (y, 1)
     score = (seen - curve(t)) / sd
     if model.residual == "ar1":
@@ -77,7 +86,7 @@ def log_joint(case, everyone, rows, effects):
     visits = noise.logpdf(score) + np.log(slope / sd)
     if model.limits:
         low, high = model.limits
-        visits = np.where(y >= high, noise.logsf(score), np.where(y <= (low or -np.inf), noise.logcdf(score), visits))
+        visits = np.where(y >= high, noise.logcdf(-score), np.where(y <= (low or -np.inf), noise.logcdf(score), visits))
     if model.distribution == "ordinal":
         cuts = np.array([-np.inf, *(value for name, value in values.items() if "cutpoint" in name), np.inf])
         above, below = (noise.cdf((cuts[y.astype(int) - less] - curve(t)) / sd) for less in (0, 1))
@@ -150,7 +159,15 @@ def test_the_ts_tail_equals_scipys(freedom, tolerance):
     np.testing.assert_allclose(found, stats.t.logcdf(scores, freedom), atol=tolerance)
 
 
-@pytest.mark.parametrize("name", ["student_t", "ratings", "transform", "limits"])
+def test_the_contaminated_normals_quantiles_equal_scipys():
+    own, noise = torch.tensor([0, 0.02, 1 / 8], dtype=torch.float64), noise_of(MARKER_CASES["contaminated"].values)
+    levels = torch.tensor([1e-4, 0.02, 0.5, 0.7, 0.995], dtype=torch.float64)
+    scores = ContaminatedMarker.quantile(levels, own)
+    np.testing.assert_allclose(noise.cdf(scores.numpy()), levels, rtol=1e-8)
+    np.testing.assert_allclose(ContaminatedMarker.normal_score(scores, own), stats.norm.ppf(levels), atol=1e-8)
+
+
+@pytest.mark.parametrize("name", ["student_t", "contaminated", "ratings", "transform", "limits"])
 def test_simulated_markers_follow_the_stated_distribution(name):
     model, values = MARKER_CASES[name]
     values = {key: value for key, value in values.items() if not key.startswith(("random", "outcome"))}
@@ -159,5 +176,5 @@ def test_simulated_markers_follow_the_stated_distribution(name):
     )["y"]
     at = np.array([2, 3, 4, 4.9])
     cuts = {"ratings": [2.5, 3.2, 4.1, 4.1], "transform": transformed(CURVE, at)[0]}.get(name, at)
-    expected = stats.t.cdf(cuts, values.get("marker_df", 1e9), 4, np.exp(-0.35))
+    expected = noise_of(values).cdf((np.array(cuts) - 4) / np.exp(-0.35))
     np.testing.assert_allclose((y.to_numpy()[:, None] <= at).mean(0), expected, atol=0.02)

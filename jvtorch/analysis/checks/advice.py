@@ -9,7 +9,8 @@ from jvtorch.formulas.specification import Specification
 def _options(model: Specification, name: str, is_above: bool) -> list[str]:
     """Those that the model lacks, the likeliest first. `is_above` says that the data exceed the replicates."""
     is_ordinal, time = model.distribution == "ordinal", model.time or "time"
-    heavy = ["distribution='student_t'"] * (model.distribution == "normal")
+    strays = ["distribution='contaminated' for a few stray values"] * (model.distribution in ("normal", "student_t"))
+    heavy = ["distribution='student_t'"] * (model.distribution in ("normal", "contaminated")) + strays
     spline = ["transform='spline'"] * (not model.transform and not is_ordinal)
     ratings = ["distribution='ordinal' for a short rating scale"] * (not is_ordinal)
     trend = ["a more flexible trend in `marker` and `random`"]
@@ -25,9 +26,11 @@ def _options(model: Specification, name: str, is_above: bool) -> list[str]:
         model.correlate != "all"
     )
     return {
-        "skew overall": spline,
+        "skew overall": spline + heavy,
         "skew within subjects": spline or trend,
-        "heavy tails within subjects": heavy if is_above else spline + ratings,
+        "heavy tails within subjects": heavy
+        if is_above
+        else strays * (model.distribution != "normal") + spline + ratings,
         "serial correlation": serial * (not is_ordinal and not model.limits and model.residual != "unstructured")
         + trend,
         "variance, last visit less first": [f"variance={time!r}, perhaps with random_variance={time!r}"],

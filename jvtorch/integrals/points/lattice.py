@@ -14,7 +14,15 @@ from torch import Tensor
 
 from jvtorch.parameters.algebra import total
 
-SCALES = {0: 0.57, 8: 0.61, 16: 0.66, 32: 0.7, 128: 0.77}  # of the logistic, by the least number of points
+SCALES = {
+    0: 0.57,
+    8: 0.61,
+    16: 0.66,
+    32: 0.7,
+    128: 0.77,
+    256: 0.9,
+    1024: 1.1,
+}  # of the logistic, by the least number of points
 FEW_DIMENSIONS = 3  # with more, wide points are wasted sooner
 EDGE = 2.0**-24
 CANDIDATES = 120  # generators that are tried

@@ -11,9 +11,9 @@ from jvtorch.integrals.points.integrand import PointIntegrand, Sites
 from jvtorch.integrals.points.lattice import lattice, scores
 from jvtorch.integrals.points.model import PointCoefficients, PointsKind, PointSubjects
 
-POINTS_PER_EFFECT = 10
+POINTS_PER_EFFECT = 20
 MOST_ROUNDS = 20
-SETTLED, LONGEST_STEP = 0.3, 3.0  # in the points' own SDs
+SETTLED, LONGEST_STEP = 0.15, 3.0  # in the points' own SDs
 DAMPING = 0.8
 LEAST_SD = 0.05  # sites learned under a narrower population would say nothing of a wider one
 
