@@ -55,6 +55,12 @@ class Cohort:
         return VisitDesigns._make(getattr(self, name) for name in VisitDesigns._fields)
 
     @property
+    def is_exact(self) -> Tensor:
+        """Whether each visit lies within its limits, (visits,)."""
+        limits = self.fixed[:, :0] if self.limits is None else self.limits
+        return (self.marker[:, None] != limits).all(1)
+
+    @property
     def ids(self) -> pd.Index:
         """The subjects' ids, sorted."""
         return self.tables.subjects.index

@@ -31,7 +31,7 @@ from jvtorch.markers.between import BetweenVariance
 from jvtorch.markers.coefficients import MarkerCoefficients
 from jvtorch.markers.curves import RisingCurve
 from jvtorch.markers.ordinal import RatingScale
-from jvtorch.markers.reduction import Floor, SufficientStatistics, reduce_visits
+from jvtorch.markers.reduction import Floor, SufficientStatistics, reduce_visits, rounding_step
 from jvtorch.markers.table import DISTRIBUTIONS
 from jvtorch.markers.transform import SplineTransform
 from jvtorch.outcomes.base import Family
@@ -105,7 +105,10 @@ def learn_curve(encoding: Encoding, cohort: Cohort) -> RisingCurve | None:
     """The rating scale or the transform, if the model has one."""
     if encoding.model.distribution == "ordinal":
         return RatingScale.learn(cohort.marker, encoding.marker.names[0])
-    return SplineTransform.learn(cohort.marker, cohort.tables.owner) if encoding.model.transform else None
+    if not encoding.model.transform:
+        return None
+    marker, owner = cohort.marker[cohort.is_exact], cohort.owner[cohort.is_exact]
+    return SplineTransform.learn(marker, owner.numpy(), rounding_step(marker, encoding.model.rounding))
 
 
 def _orthonormal(design: Design, matrix: Tensor, role: str) -> Tensor:
@@ -117,13 +120,13 @@ def _orthonormal(design: Design, matrix: Tensor, role: str) -> Tensor:
 def _marker_blueprint(encoding: Encoding, cohort: Cohort) -> tuple[Blueprint, SufficientStatistics]:
     model = encoding.model
     require_variance(model, cohort)
-    if cohort.limits is not None and (cohort.marker[:, None] == cohort.limits).any(1).all():
+    if not cohort.is_exact.any():
         raise InputError(
             f"Every value of {encoding.marker.names[0]} is at or beyond `limits`, which are in its column's units."
         )
     joint = marker_parameters(encoding, cohort, cohort.marker, learn_curve(encoding, cohort))
     statistics = reduce_visits(*WorkingVisits.of(joint, cohort), cohort.counts)
-    floor = Floor.learn(cohort.marker, model.rounding, statistics)
+    floor = Floor.learn(cohort.marker, rounding_step(cohort.marker[cohort.is_exact], model.rounding), statistics)
     weak = bool(joint.residuals.size or not model.random_variance)
     weak = weak and not covariances_identify(joint, cohort, model.time or None)
     if weak and not model.random_variance:

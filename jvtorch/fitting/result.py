@@ -56,7 +56,7 @@ class DataUsed:
             date_columns=tables.date_columns,
             fingerprint=tables.fingerprint(),
             subjects_left_out=tables.subjects_left_out,
-            censored=0 if cohort.limits is None else int((cohort.marker[:, None] == cohort.limits).sum()),
+            censored=int((~cohort.is_exact).sum()),
         )
 
 

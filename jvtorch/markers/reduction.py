@@ -34,16 +34,15 @@ class Floor(NamedTuple):
     exact: float = 0.0  # the mean square granted to a subject whose marker is fitted exactly, in working units
 
     @classmethod
-    def learn(cls, marker: Tensor, rounding: float | None, statistics: SufficientStatistics) -> Floor:
-        """From a model's first data. The step is inferred if `rounding` is None."""
-        (values, counts), (*_, freedom, squares, is_exact) = np.unique(marker.numpy(), return_counts=True), statistics
+    def learn(cls, marker: Tensor, rounding: float, statistics: SufficientStatistics) -> Floor:
+        """From a model's first data."""
+        counts, (*_, freedom, squares, is_exact) = np.unique(marker.numpy(), return_counts=True)[1], statistics
         varying = (freedom > 0) & ~is_exact & (squares > RANK_TOLERANCE**2)
         if is_exact.any() and not varying.any():
             raise InputError(
                 "The marker does not vary within any subject beyond its own trend, so there is no variance to model."
             )
         exact = EXACT_FIT_SHARE * float((squares / freedom)[varying].median()) if varying.any() else 0.0
-        rounding = infer_rounding(values, counts) if rounding is None else float(rounding)
         return cls(rounding, int(counts.max()) > max(1, TIED_SHARE * len(marker)), exact)
 
     def variances(self, statistics: SufficientStatistics, unit: float) -> Tensor:
@@ -58,8 +57,11 @@ class Floor(NamedTuple):
         return floor.clamp(min=least) * (counts > 0) if self.heavily_tied else floor, floored
 
 
-def infer_rounding(values: np.ndarray, counts: np.ndarray) -> float:
-    """The least gap between a marker's sorted, distinct values; where most recur, between those, ignoring strays."""
+def rounding_step(marker: Tensor, given: float | None) -> float:
+    """If not `given`, the least gap between the marker's values; where most recur, between those, ignoring strays."""
+    values, counts = np.unique(marker.numpy(), return_counts=True)
+    if given is not None or len(values) < 2:
+        return float(given or 0)
     recurring = counts > 1
     if recurring.sum() > 1 and counts[recurring].sum() > 0.9 * counts.sum():
         values = values[recurring]

@@ -17,6 +17,7 @@ from jvtorch.values.columns import label
 from jvtorch.values.disclosure import round_quantiles
 
 KNOT_SCORES = {0: (2.0, 5), 1000: (2.5, 7), 10_000: (3.0, 9)}  # by the least number of visits: the outermost, how many
+LEAST_STEPS = 2.5  # of rounding, between knots
 DEFAULT_PRIOR = "its log is normal(0, 1)"
 
 
@@ -34,14 +35,22 @@ class SplineTransform(RisingCurve):
         return cls(tuple(knots), (len(knots) // 2 - 1, len(knots) // 2 + 1))
 
     @classmethod
-    def learn(cls, marker: Tensor, owner: np.ndarray) -> Self:
-        """Knots at the quantiles of evenly spaced normal scores, which are evenly spaced once the marker is normal."""
+    def learn(cls, marker: Tensor, owner: np.ndarray, step: float) -> Self:
+        """Knots at the quantiles of evenly spaced normal scores, which are evenly spaced once the marker is normal.
+
+        Takes the uncensored values, and their rounding step.
+        """
         outermost, count = KNOT_SCORES[max(least for least in KNOT_SCORES if least <= len(marker))]
         shares = torch.special.ndtr(torch.linspace(-outermost, outermost, count)).tolist()
         # Each is rounded beside its neighbours alone, so that a long tail does not merge the rest.
         knots = [round_quantiles(marker.numpy(), shares[index : index + 2], owner)[0] for index in range(count - 1)]
         knots.append(round_quantiles(marker.numpy(), shares[-2:], owner)[1])
-        return cls.on([float(f"{knot:.12g}") for knot in knots])
+        # Knots at neighbouring values would let the curve turn each of them into a spike.
+        apart = knots[:1]
+        for knot in knots[1:-1]:
+            if min(knot - apart[-1], knots[-1] - knot) > LEAST_STEPS * step:
+                apart.append(knot)
+        return cls.on([float(f"{knot:.12g}") for knot in (*apart, knots[-1])])
 
     @classmethod
     def named(cls, names: Collection[str]) -> Self:

@@ -10,7 +10,7 @@ def _options(model: Specification, name: str, is_above: bool) -> list[str]:
     """Those that the model lacks, the likeliest first. `is_above` says that the data exceed the replicates."""
     is_ordinal, time = model.distribution == "ordinal", model.time or "time"
     strays = ["distribution='contaminated' for a few stray values"] * (model.distribution in ("normal", "student_t"))
-    heavy = ["distribution='student_t'"] * (model.distribution in ("normal", "contaminated")) + strays
+    heavy = ["distribution='student_t'" + " with `limits`" * is_ordinal] * (model.distribution != "student_t") + strays
     spline = ["transform='spline'"] * (not model.transform and not is_ordinal)
     ratings = ["distribution='ordinal' for a short rating scale"] * (not is_ordinal)
     trend = ["a more flexible trend in `marker` and `random`"]
@@ -40,7 +40,10 @@ def _options(model: Specification, name: str, is_above: bool) -> list[str]:
 
 def with_advice(table: pd.DataFrame, model: Specification) -> pd.DataFrame:
     """A table of checks, in which the note of each failed one ends with what to try."""
-    for name, row in table[~table["passed"].fillna(True)].iterrows():
+    failed = table[~table["passed"].fillna(True)]
+    has_pile = any(name in PILES and _options(model, name, True) for name in failed.index)
+    for name, row in failed.iterrows():
         if options := _options(model, str(name), row["observed"] > row["replicated"]):
+            options = ["the cure for the floor or ceiling first"] * (has_pile and name not in PILES) + options
             table.loc[name, "note"] = "; ".join(filter(None, [row["note"], "try " + " or ".join(options)]))
     return table

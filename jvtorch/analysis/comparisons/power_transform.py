@@ -25,7 +25,7 @@ from jvtorch.formulas.latent import is_latent_factor, knot_setting
 from jvtorch.formulas.specification import Specification
 from jvtorch.formulas.syntax import parse_equation
 from jvtorch.formulas.terms import Factor
-from jvtorch.markers.reduction import infer_rounding
+from jvtorch.markers.reduction import rounding_step
 from jvtorch.outcomes.expressions import evaluate
 
 SEARCHED = (-1.0, 3.0)
@@ -61,9 +61,7 @@ def power_sensitivity(
         jacobian = len(positive) * math.log(abs(power) or 1) + (power - 1) * np.log(positive).sum()
         # A zero stands for anything below half a rounding step, where the slope is finite on average.
         if exact_zeros := int((values[is_exact] == 0).sum()):
-            jacobian += (
-                exact_zeros * (power - 1) * math.log(infer_rounding(*np.unique(raw.numpy(), return_counts=True)) / 2)
-            )
+            jacobian += exact_zeros * (power - 1) * math.log(rounding_step(raw, None) / 2)
         return mode.log_likelihood + jacobian * float(cohort.counts[mode.sample].sum()) / len(values)
 
     bounds = (LEAST_WITH_ZEROS if zeros else SEARCHED[0], SEARCHED[1])

@@ -183,7 +183,7 @@ def _fill(encoding: Encoding, frame: pd.DataFrame, cohort: Cohort) -> pd.DataFra
     if cohort.limits is not None:  # undoing the left side may round a censored value off its limit
         bounds, values = column_limits(model, tables.visits), marker[tables.rows]
         nearest = np.take_along_axis(bounds, np.abs(bounds - values[:, None]).argmin(1)[:, None], 1)[:, 0]
-        marker[tables.rows] = np.where((cohort.marker[:, None] == cohort.limits).any(1).numpy(), nearest, values)
+        marker[tables.rows] = np.where(cohort.is_exact.numpy(), values, nearest)
     if duration := model.follow_up[1]:
         frame[duration.text] = np.append(cohort.observations.time, np.nan)[tables.row_owner]
         if model.time:

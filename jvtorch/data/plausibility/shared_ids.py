@@ -13,6 +13,7 @@ from jvtorch.data.plausibility.repeats import SAMPLED_VISITS, codes
 from jvtorch.formulas.specification import Specification
 
 LEAST_PAIRS = 10
+LEAST_SHARERS = 20  # the mean of a group with fewer subjects is largely their own level
 BLOCK_GAP = 20  # rows of other subjects
 SITE = re.compile(r"(site|cent(er|re)|clinic|hospital|cohort|study|country)([ _.]?(id|no|name|code))?", re.IGNORECASE)
 
@@ -97,7 +98,8 @@ def _strangers(group: np.ndarray, owner: np.ndarray, residual: np.ndarray) -> np
     within = follows & ~across & np.isin(owner[1:], owner[1:][across])
     if across.sum() < LEAST_PAIRS or within.sum() < 2 * across.sum():
         return order[:0]
-    centred = residual - pd.Series(residual).groupby(group).transform("mean").to_numpy()
+    is_shared = pd.Series(owner).groupby(group).transform("nunique").to_numpy() >= LEAST_SHARERS
+    centred = residual - is_shared * pd.Series(residual).groupby(group).transform("mean").to_numpy()
     follows_marker = centred.var() < 0.75 * residual.var()  # such as a diagnosis made from it
     return order[1:][across] if not follows_marker and _unrelated(centred, owner, across, within) else order[:0]
 
