@@ -9,7 +9,7 @@ import pandas as pd
 from jvtorch.analysis.analysed import Analysed
 from jvtorch.analysis.comparisons.loo import compare_loo, require_same_data
 from jvtorch.analysis.spreadsheets import keyed
-from jvtorch.data.cohort import Cohort
+from jvtorch.data.composite import AnyCohort
 from jvtorch.errors import InputError
 from jvtorch.fitting.result import Result
 from jvtorch.report import printing
@@ -22,7 +22,7 @@ lazy from jvtorch.report.page import render
 class Fit[Model](Analysed):
     """Posterior draws and all that follows from them. `JointModel.fit` and `jv.load` make one."""
 
-    def __init__(self, result: Result, cohort: Cohort | None, model: Model) -> None:
+    def __init__(self, result: Result, cohort: AnyCohort | None, model: Model) -> None:
         super().__init__(result, cohort)
         self.model = model
 

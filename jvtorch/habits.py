@@ -7,10 +7,6 @@ NO_CLUSTERS = (
     "jvtorch has one level of grouping, the model's `subject`, whose own effects are set by `random`. "
     "It has no frailty and no robust errors. Adjust for a site or other cluster with C(site)."
 )
-NO_STRATA = (
-    "jvtorch has no stratified baseline. Adjust for the column with C({x}), which takes its hazards as proportional, "
-    "or fit each stratum apart."
-)
 OWN_COLUMN = "Compute it as a column of the data, and name that in the formula."
 
 
@@ -26,9 +22,9 @@ FUNCTIONS = _table(
         "as.numeric as.double as.integer as.logical": (
             "Leave it out: numbers and conditions count as numbers. For a level of text, write I({x} == 'level')."
         ),
-        "strata": NO_STRATA,
+        "area": "Write average({x}) for the mean of the curve so far, and average({x}):time for the area under it.",
         "cluster frailty frailty.gamma frailty.gaussian Error re gr": NO_CLUSTERS,
-        "tt": "jvtorch has no effects that change over follow-up: its hazards are proportional.",
+        "tt": "For an effect that changes over follow-up, join the term to the model's `time` column: {x}:time.",
         "ns nsk": "For a natural cubic spline, write rcs({x}, knots=4). It takes one more knot than ns() takes df.",
         "s te ti t2 pspline lo": "jvtorch has no penalised smooths. Write a spline such as rcs({x}, knots=4).",
         "pol": "Write poly({x}, 2).",
@@ -40,10 +36,10 @@ FUNCTIONS = _table(
         "ln": "Write log({x}), the natural log.",
         "ceiling": "Write I(-floor(-{x})).",
         "interaction": "Write a:b, or a * b to have the main effects too.",
-        "cbind mvbind": "jvtorch takes one marker and one outcome, and no counts of successes out of trials.",
+        "cbind mvbind": "Give several markers or outcomes as a dictionary. No family counts successes out of trials.",
         "c": "Write a list as [1, 2, 3]. To test for several values, write I((x == 1) | (x == 2)).",
         "weights": NO_WEIGHTS,
-        "Hist Event": "Write Surv(time, status == 1), for one cause at a time.",
+        "Hist Event": "Give `outcome` a dictionary with a formula for each cause: Surv(time, status == 1) ~ ...",
         "is.na": f"Rows with a missing value are left out before a formula is evaluated. {OWN_COLUMN}",
         "cut ntile quantile median rank lag diff cumsum sum ave": OWN_COLUMN,
     }
@@ -68,7 +64,7 @@ ARGUMENTS = _table(
         "id groups group": "Give JointModel the id column as `subject`.",
         "re_formula": "Give JointModel the terms that vary by subject as `random`.",
         "timevar time_var": "Give JointModel the time column as `time`.",
-        "strata": NO_STRATA.format(x="column"),
+        "strata": "Write strata(column) in the formula of a survival outcome.",
         "cluster frailty robust": NO_CLUSTERS,
         "offset exposure": "For a count, write offset(log(exposure)) in the outcome formula.",
         "correlation corstr cov_struct": "For serial correlation, give JointModel residual='ar1' or 'unstructured'.",

@@ -4,7 +4,7 @@ import datetime
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -16,33 +16,45 @@ from jvtorch.analysis.checks.predictive import prior_checks
 from jvtorch.analysis.comparisons import comparators
 from jvtorch.analysis.comparisons.population_mean import population_mean
 from jvtorch.analysis.comparisons.power_transform import power_sensitivity
+from jvtorch.analysis.parts import by_part
 from jvtorch.analysis.prediction import validation
 from jvtorch.analysis.prediction.accuracy import accuracy
 from jvtorch.analysis.simulation.frames import simulate_values
 from jvtorch.analysis.spreadsheets import keyed, quoted
 from jvtorch.data.reading import read_cohort
-from jvtorch.density.pyro_models import full_model
+from jvtorch.density.composite_model import sample_composite
+from jvtorch.density.pyro_models import full_model, sample_subjects
 from jvtorch.density.renewed import PointsPosterior, posterior_of
 from jvtorch.errors import ConvergenceWarning, InputError, PriorWarning, require_known
 from jvtorch.fit import Fit
+from jvtorch.fitting.composite import AnyBlueprint, CompositeBlueprint
 from jvtorch.fitting.keeper import Keeper
 from jvtorch.fitting.options import Options
-from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.preparing import prepare
 from jvtorch.fitting.result import Result
 from jvtorch.fitting.run import fit_cohort
-from jvtorch.formulas.latent import check_latent_terms
+from jvtorch.formulas.composite import specify
 from jvtorch.formulas.specification import Specification
 from jvtorch.inference.mode import find_mode, head_start
 from jvtorch.integrals.base import Quadrature
 from jvtorch.joint.prior import parse_priors
+from jvtorch.parameters.blocks import Population
 from jvtorch.report import printing
+from jvtorch.report.equations import describe_model
 from jvtorch.runtime.devices import isolated
 from jvtorch.storage.checkpoint import read as read_saved
 from jvtorch.storage.resuming import FileKeeper, data_difference
 
+PYRO_NODES = 24
+
+type ByName[Value] = Value | Mapping[str, Value]
+
 
 class JointModel:
     """A repeated marker with a subject's own trend and variance, and an outcome that these predict.
+
+    `marker` and `outcome` may each be a dictionary of formulas by name. Any argument that describes one is then a
+    single value for all, or a dictionary by the same names. Survival outcomes on one time column compete.
 
     Parameters
     ----------
@@ -56,8 +68,10 @@ class JointModel:
         intercept), `b1`, ... in the order written. `"0"` gives none.
     outcome
         A formula in subject-level columns and in `b0`, `b1`, ..., `level`, `variance`, `sd` and
-        `log_variance`. None fits the marker alone. A survival outcome is written `Surv(time, event)` or
-        `Surv(entry, time, event)`, and a count may have a term `offset(log(exposure))`.
+        `log_variance`; with several markers, as in `sbp.sd`. None fits the marker alone. A count may have a term
+        `offset(log(exposure))`. A survival outcome is written `Surv(time, event)`, `Surv(entry, time, event)` or
+        `Interval(last_free, first_seen)`. Its terms may follow a marker through time, as `value(sbp)`,
+        `slope(sbp)`, `average(sbp)` and `sd(sbp)`; its covariates may change; and it may have `strata(column)`.
     family
         The outcome's distribution: `"binary"` (logit), `"probit"`, `"cloglog"`, `"ordinal"`, `"nominal"`,
         `"gaussian"`, `"poisson"`, `"negative_binomial"` or `"survival"`.
@@ -106,34 +120,34 @@ class JointModel:
     def __init__(
         self,
         subject: str | None = None,
-        marker: str | None = None,
+        marker: ByName[str | None] = None,
         *,
-        random: str = "1",
-        outcome: str | None = None,
-        family: str = "binary",
-        variance: str = "1",
-        random_variance: bool | str = True,
-        correlate: str = "all",
+        random: ByName[str] = "1",
+        outcome: ByName[str | None] = None,
+        family: ByName[str] = "binary",
+        variance: ByName[str] = "1",
+        random_variance: ByName[bool | str] = True,
+        correlate: ByName[str] = "all",
         time: str | Literal[False] | None = None,
-        residual: str = "independent",
+        residual: ByName[str] = "independent",
         until: float | str | datetime.date | None = None,
         reference: Mapping[str, Any] | None = None,
         priors: Mapping[str, str] | None = None,
-        rounding: float | None = None,
-        levels: Sequence[Any] | None = None,
-        baseline: str = "spline",
-        effect_covariates: str | None = None,
-        distribution: str = "normal",
-        limits: Sequence[float | str | None] | None = None,
-        transform: str | None = None,
-        between_variance: str = "1",
-        random_inertia: bool = False,
+        rounding: ByName[float | None] = None,
+        levels: ByName[Sequence[Any] | None] = None,
+        baseline: ByName[str] = "spline",
+        effect_covariates: ByName[str | None] = None,
+        distribution: ByName[str] = "normal",
+        limits: ByName[Sequence[float | str | None] | None] = None,
+        transform: ByName[str | None] = None,
+        between_variance: ByName[str] = "1",
+        random_inertia: ByName[bool] = False,
         **misspelt: Any,
     ) -> None:
         require_known("model argument", misspelt, [each.name for each in fields(Specification)])
         if subject is None or marker is None:
             raise InputError("A model needs `subject`, the id column, and `marker`, a formula such as 'sbp ~ years'.")
-        self.specification = Specification(
+        self.specification = specify(
             subject=subject,
             marker=marker,
             random=random,
@@ -157,11 +171,10 @@ class JointModel:
             between_variance=between_variance,
             random_inertia=random_inertia,
         )
-        check_latent_terms(self.specification.outcome_terms)
         parse_priors(self.specification.priors)
 
     def __repr__(self) -> str:
-        return printing.describe_model(self.specification)
+        return describe_model(self.specification)
 
     def replace(self, **changes: Any) -> JointModel:
         """A model like this one, with some arguments changed."""
@@ -236,8 +249,11 @@ class JointModel:
         `columns` adds variables that the model does not use.
         """
         encoding, cohort = read_cohort(self.specification, visits, subjects)
-        by_visit = description.read_waves(encoding, cohort, visits, subjects, wave, columns)
-        return quoted(description.describe(encoding, cohort, *by_visit, min_visits))
+        tables = {}
+        for prefix, *part in zip(encoding.model.markers, encoding.markers, cohort.markers, strict=True):
+            by_visit = description.read_waves(*part, visits, subjects, wave, columns)
+            tables[prefix] = description.describe(*part, *by_visit, min_visits, outcomes=encoding.outcomes)
+        return quoted(by_part(tables, "marker"))
 
     @isolated()
     def two_stage(self, visits: pd.DataFrame, subjects: pd.DataFrame | None = None) -> pd.DataFrame:
@@ -309,7 +325,7 @@ class JointModel:
         """The data's scale and event rate beside those of cohorts drawn from the prior. See `Fit.check`."""
         require_known("table", [table], ("summary", "marker"))
         encoding, cohort = read_cohort(self.specification, visits, subjects)
-        return keyed(getattr(prior_checks(encoding, cohort, seed), table))
+        return keyed(prior_checks(encoding, cohort, seed).table(table))
 
     @isolated()
     def simulate(
@@ -336,11 +352,15 @@ class JointModel:
 
         Both forms have the unconstrained latent site `position`, and the deterministic site `parameters` in the
         user's units. `"collapsed"` integrates the subject effects out. `"full"` is generative: it also has a site for
-        each parameter, under its name, then `effects` (subjects, q + 1), `marker` and `outcome`.
+        each parameter, under its name, then `effects` (subjects, effects), `marker` and `outcome`. Those two have
+        their prefixes where there are several, and causes that compete share one, as in `death.transplant.outcome`.
         """
         require_known("form", [form], ("full", "collapsed"))
         encoding, cohort = read_cohort(self.specification, visits, subjects)
         blueprint, integrator, start = prepare(encoding, cohort)
+        if isinstance(blueprint, CompositeBlueprint):  # no fit will check the hazard's integral
+            blueprint = replace(blueprint, hazard_nodes=PYRO_NODES)
+            integrator = blueprint.integrator(cohort)
         if form == "collapsed":
             posterior = posterior_of(integrator, blueprint.prior(), torch.device("cpu"))
             # Another algorithm will not ask the integral to check itself.
@@ -349,8 +369,18 @@ class JointModel:
             by_points = integrator.rule.by_points
             posterior.likelihood.use_rule(Quadrature(False, 256, 256, True) if by_points else Quadrature(True, 47, 21))
             return partial(posterior.model, report=True), blueprint.names
-        (padded,) = blueprint.padded(cohort, [torch.arange(len(cohort.counts))])
-        return partial(full_model, integrator, blueprint.prior(), blueprint.names, padded), blueprint.names
+        return partial(
+            full_model, integrator, blueprint.prior(), blueprint.names, _sites(blueprint, cohort)
+        ), blueprint.names
+
+
+def _sites(blueprint: AnyBlueprint, cohort: Any) -> Callable[[Population], torch.Tensor]:
+    """The subjects' part of the full Pyro model."""
+    everyone = [torch.arange(len(cohort.counts))]
+    markers = [next(part.padded(own, everyone)) for part, own in zip(blueprint.markers, cohort.markers, strict=True)]
+    if isinstance(blueprint, CompositeBlueprint):
+        return partial(sample_composite, blueprint.joint, markers, blueprint.outcomes(cohort))
+    return lambda population: sample_subjects(blueprint.joint, population, markers[0])[0]
 
 
 @isolated()

@@ -18,9 +18,11 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
+from jvtorch.data.composite_tables import as_the_data_need
 from jvtorch.data.frames import indexed_columns
 from jvtorch.errors import InputError
 from jvtorch.fitting.options import MOST_SEED, Options, require_count
+from jvtorch.formulas.composite import Composite
 from jvtorch.formulas.latent import is_latent_factor, knot_setting
 from jvtorch.model import JointModel
 from jvtorch.storage.files import write_text
@@ -29,7 +31,10 @@ from jvtorch.storage.resuming import exclusive, model_settings
 TABLE, IDENTITY, REPLICATES = "study.csv", "study.json", "replicates"
 MOST_REPLICATES = 100_000  # over all sizes
 LEARNED_TRANSFORMS = ("center", "scale", "poly", "bs", "cr", "cc")
-NEVER_ZERO = r"random_sd.*|residual_corr|outcome_sd|outcome_dispersion|baseline\[shape.*"
+NEVER_ZERO = (
+    r"(\w+\.)?(random_sd.*|residual_corr|outcome_sd|outcome_dispersion|marker_(df|stray.*)|transform.*"
+    r"|baseline.*\[shape\d?\])"
+)
 
 
 @dataclass(frozen=True)
@@ -85,12 +90,13 @@ def study(
     Options.for_refits(options)
     _require_fixed_meaning(model)
     model.simulate(design, values, seed=0)
+    fitted = as_the_data_need(model.specification, design, None)
     plan = _Plan(
         model.specification.arguments(),
         dict(values),
         design,
         options,
-        two_stage and model.specification.outcome is not None,
+        two_stage and bool(fitted.outcomes) and not isinstance(fitted, Composite),
         seed,
     )
 
@@ -113,13 +119,9 @@ def study_files(folder: Path) -> list[Path]:
 
 def _require_fixed_meaning(model: JointModel) -> None:
     """A term that learns from its data would mean something else in every replicate."""
-    specification = model.specification
-    for term in (
-        specification.marker_terms
-        + specification.random_terms
-        + specification.variance_terms
-        + specification.outcome_terms
-    ):
+    markers, outcomes = model.specification.markers.values(), model.specification.outcomes.values()
+    terms = [term for each in markers for term in (*each.marker_terms, *each.random_terms, *each.spread_terms)]
+    for term in terms + [term for each in outcomes for term in each.outcome_terms]:
         for factor in term:
             learns = any(f"{name}(" in factor.text.replace("rcs(", "") for name in LEARNED_TRANSFORMS)
             if learns or (factor.function == "rcs" and isinstance(knot_setting(factor), int)):
@@ -237,9 +239,7 @@ def _summarise(records: dict[tuple[int, int], dict[str, Any]], values: dict[str,
         [(size, *row, record["converged"]) for (size, _), record in records.items() for row in record.get("rows", [])],
         columns=["subjects", "method", "parameter", "estimate", "low", "high", "converged"],
     ).dropna()
-    truth = (
-        rows["parameter"].str.replace(r"^baseline\[shape\d\]", "baseline[shape]", regex=True).map(values).fillna(0.0)
-    )
+    truth = rows["parameter"].str.replace(r"(baseline.*)\[shape\d\]$", r"\1[shape]", regex=True).map(values).fillna(0.0)
     measures = pd.DataFrame(
         {
             "truth": truth,

@@ -20,7 +20,7 @@ from jvtorch.analysis.simulation.simulator import Simulator, seeded
 from jvtorch.data.reading import read_cohort
 from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.options import Options
-from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.preparing import prepare
 from jvtorch.fitting.run import fit_frozen
 
 BINS = 10

@@ -13,7 +13,7 @@ import pandas as pd
 
 import jvtorch as jv
 from jvtorch.data.reading import read_cohort
-from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.preparing import prepare
 from jvtorch.parameters.priors import group_of
 
 ROOT = Path(__file__).resolve().parent.parent

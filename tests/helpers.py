@@ -6,7 +6,7 @@ from scipy import stats
 import jvtorch as jv
 from jvtorch.data.reading import read_cohort
 from jvtorch.density.posterior import Posterior
-from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.preparing import prepare
 
 MODEL = jv.JointModel("id", "y ~ t + sex", random="t", outcome="w ~ b0 + b1 + variance + age", correlate="coefficients")
 

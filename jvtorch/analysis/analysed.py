@@ -1,7 +1,7 @@
 """The tables that follow from a fit."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ from jvtorch.analysis.comparisons.comparators import two_stage
 from jvtorch.analysis.comparisons.loo import pointwise_loo, summarise_loo
 from jvtorch.analysis.comparisons.population_mean import population_mean
 from jvtorch.analysis.marker_scale import transform_curve
+from jvtorch.analysis.parts import by_part
 from jvtorch.analysis.prediction.predict import Times, predict
 from jvtorch.analysis.simulation.frames import simulate_fit
 from jvtorch.analysis.spreadsheets import keyed, quoted
 from jvtorch.analysis.subject_effects import fitted, subject_effects
-from jvtorch.data.cohort import Cohort
+from jvtorch.data.composite import AnyCohort
 from jvtorch.errors import InputError, require_known
+from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.result import Result
 from jvtorch.runtime.devices import isolated
 
@@ -27,7 +29,7 @@ from jvtorch.runtime.devices import isolated
 class Analysed:
     """Posterior draws and the tables that follow from them. `Fit` adds what is printed and saved."""
 
-    def __init__(self, result: Result, cohort: Cohort | None) -> None:
+    def __init__(self, result: Result, cohort: AnyCohort | None) -> None:
         self.result, self._cohort = result, cohort
         self._checks: dict[int, Checks] = {}
 
@@ -37,7 +39,7 @@ class Analysed:
         return self._cohort is not None
 
     @property
-    def cohort(self) -> Cohort:
+    def cohort(self) -> AnyCohort:
         """The data that were fitted, as tensors."""
         if self._cohort is None:
             raise InputError("A saved fit holds no data, and this needs them. Open it with jv.load(path, visits).")
@@ -107,7 +109,9 @@ class Analysed:
     @isolated()
     def fitted(self) -> pd.DataFrame:
         """A row per visit: the marker as modelled, the subject's own fitted curve and the population's."""
-        return keyed(fitted(self.result, self.cohort, self._subject_effects))
+        parts = zip(self.result.markers.items(), self.cohort.markers, strict=True)
+        tables = {prefix: fitted(each, own, self._subject_effects, prefix) for (prefix, each), own in parts}
+        return keyed(by_part(tables, "marker"))
 
     @isolated()
     def transform_curve(self) -> pd.DataFrame:
@@ -122,12 +126,13 @@ class Analysed:
 
         Other predictors stay at `at`, or else at their mean or reference level.
         """
-        return keyed(covariance.within_covariance(self.result, times, at, correlation))
+        table = partial(covariance.within_covariance, correlation=correlation)
+        return keyed(covariance.for_each_marker(table, self.result, times, at))
 
     @isolated()
     def icc(self, times: Sequence[Any] | None = None, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
         """The intraclass correlation at `times`: the share of the marker's variance that lies between subjects."""
-        return keyed(covariance.intraclass_correlation(self.result, times, at))
+        return keyed(covariance.for_each_marker(covariance.intraclass_correlation, self.result, times, at))
 
     @isolated()
     def predict(
@@ -137,6 +142,7 @@ class Analysed:
         times: Times | None = None,
         *,
         horizon: float | None = None,
+        event_free_at: float | str | None = None,
     ) -> pd.DataFrame:
         """Risks or expected outcomes for any subjects, from their marker history and covariates, never their outcome.
 
@@ -150,9 +156,13 @@ class Analysed:
 
         A survival risk runs from `since`, the time that the subject is known to have reached, to `by`. That is
         `horizon` later, by default the cohort's median follow-up. `times` without a `horizon` give instead the
-        subject's survival curve from its last visit on.
+        subject's survival curve from its last visit on. `event_free_at`, a time or a column of times, says that
+        subjects are known to have been free of every event until then, if that is later. Where events compete,
+        each risk is a cumulative incidence, and `survival` is the chance of none.
+
+        With several markers or outcomes each column has its prefix, as in `death.risk` and `death.risk_lower`.
         """
-        return keyed(predict(self.result, visits, subjects, times, horizon))
+        return keyed(predict(self.result, visits, subjects, times, horizon, event_free_at))
 
     @isolated()
     def contrast(self, values: Mapping[str, tuple[Any, Any]], at: Mapping[str, Any] | None = None) -> pd.DataFrame:
@@ -182,7 +192,7 @@ class Analysed:
         p-value. `"marker"` has the density of the observed marker and of some replicates.
         """
         require_known("table", [table], ("summary", "subjects", "marker"))
-        return keyed(getattr(self.all_checks(seed), table).copy())
+        return keyed(self.all_checks(seed).table(table))
 
     @isolated()
     def all_checks(self, seed: int = 0) -> Checks:
@@ -211,13 +221,11 @@ class Analysed:
         `JointModel.population_mean`.
         """
         blueprint, data = self.result.blueprint, self.result.data
-        part = part or ("outcome" if blueprint.encoding.outcome else "marker")
+        part = part or ("outcome" if blueprint.encoding.outcomes else "marker")
         require_known("part", [part], ("outcome", "marker"))
         if part == "outcome":
-            table, subjects = (
-                two_stage(blueprint.encoding, self.cohort, blueprint.joint.outcome.knots),
-                data.with_outcome,
-            )
+            knots = blueprint.joint.outcome.knots if isinstance(blueprint, Blueprint) else None
+            table, subjects = two_stage(blueprint.encoding, self.cohort, knots), data.with_outcome
         else:
             table = population_mean(blueprint.encoding, self.cohort, ("independence", "exchangeable"))
             subjects = data.subjects - data.without_visits

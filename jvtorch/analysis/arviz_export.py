@@ -8,14 +8,14 @@ import numpy as np
 lazy import arviz
 
 from jvtorch.analysis.comparisons.loo import subject_log_likelihood
-from jvtorch.data.cohort import Cohort
+from jvtorch.data.composite import AnyCohort
 from jvtorch.fitting.result import Result
 
 # Of the log likelihood, in draws times subjects: what thinning aims at, and the most to compute unasked (800 MB).
 USUAL_ENTRIES, MOST_ENTRIES = 1_000_000, 100_000_000
 
 
-def to_arviz(result: Result, cohort: Cohort | None, at_any_size: bool, individuals: bool) -> Any:
+def to_arviz(result: Result, cohort: AnyCohort | None, at_any_size: bool, individuals: bool) -> Any:
     """See `Fit.to_arviz`. Without a cohort there is no log likelihood."""
     names = _variable_names(result.names)
     groups = {"posterior": dict(zip(names, result.draws.permute(2, 0, 1).numpy().copy(), strict=True))}

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +10,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.effects.layout import inertia_link, inertia_of
+from jvtorch.analysis.parts import by_part, share_out
+from jvtorch.effects.layout import POWERS
 from jvtorch.errors import InputError, require_known
 from jvtorch.fitting.result import Result
-from jvtorch.formulas.terms import VARIANCE_NAMES, variables
+from jvtorch.formulas.terms import variables
 from jvtorch.values import columns
 
-POWERS = {"variance": 1.0, "sd": 0.5}  # of the variance
 CURVE_POINTS, INERTIA_QUANTILES = 80, 400
 
 
@@ -24,41 +24,54 @@ class Contrasts:
     """Evaluates g at settings of the predictors. What a setting leaves out stays at the population's mean,
     or at a factor's reference level."""
 
-    def __init__(self, result: Result) -> None:
-        self.blueprint, self.encoding = result.blueprint, result.blueprint.encoding
-        predictor = self.blueprint.joint.outcome.predictor
-        if predictor is None or self.encoding.covariates is None:
+    def __init__(self, result: Result, prefix: str = "") -> None:
+        if not result.outcomes:
             raise InputError("This model has no outcome, so it has no effects to contrast.")
-        self.predictor, self.levels = predictor, self.encoding.covariates.levels
+        place, self.encoding, self.outcome, _, self.undetermined = result.outcomes[prefix]
+        assert self.outcome.predictor is not None
+        assert self.encoding.covariates is not None
+        self.predictor, self.levels = self.outcome.predictor, self.encoding.covariates.levels
         self.predictors, self.is_latent = variables(self.encoding.model.outcome_terms), self.encoding.model.is_latent
-        joint, population = self.blueprint.joint, result.population()
-        self.family, self.coefficients = joint.outcome.family, joint.outcome.coefficients(population)
+        population = result.blueprint.joint.outcome_populations(result.population())[place]
+        self.family, self.coefficients = self.outcome.family, self.outcome.coefficients(population)
+        self.latents, self.spread = self.predictor.layout.latents, result.spread
         self.is_ratio = self.family.effect_scale.endswith("ratio")
         self.measure = "ratio" if self.is_ratio else "difference"
-        self.spread, self.undetermined = result.spread, result.undetermined
 
-    def _place(self, name: str) -> int:
-        """A latent name's place among the latents."""
-        layout = self.predictor.layout
-        return (layout.linear | layout.further).get(name, layout.log_variance)
+    @classmethod
+    def of_each(cls, result: Result) -> dict[str, Contrasts]:
+        """By prefix."""
+        return {prefix: cls(result, prefix) for prefix in result.outcomes or [""]}
+
+    def synonyms(self, name: str) -> list[str]:
+        """All the names of one quantity, such as `sd` and `variance`."""
+        if not self.is_latent(name):
+            return [name]
+        return [other for other, each in self.latents.items() if each.place == self.latents[name].place]
+
+    @property
+    def settable(self) -> list[str]:
+        """The predictors, by any of their names."""
+        return list(
+            dict.fromkeys([*self.predictors, *(other for name in self.predictors for other in self.synonyms(name))])
+        )
 
     def moments(self, name: str) -> tuple[float, float]:
         """A numeric predictor's population mean and SD."""
         if not self.is_latent(name):
             return self.encoding.typical[name]["mean"], self.encoding.typical[name]["sd"]
-        place = self._place(name)
-        if name == "inertia":
+        place, link = self.latents[name]
+        if link in POWERS:
+            return self.spread.exponential_moments(place, POWERS[link])
+        if link:
             values = self.quantiles(name, (np.arange(INERTIA_QUANTILES) + 0.5) / INERTIA_QUANTILES)
             return float(values.mean()), float(values.std())
-        if name in POWERS:
-            return self.spread.exponential_moments(place, POWERS[name])
         return float(self.spread.centre[place]), float(self.spread.covariance[place, place].sqrt())
 
     def quantiles(self, name: str, probabilities: Any) -> np.ndarray:
         """A latent predictor's population quantiles."""
-        values = self.spread.quantiles(self._place(name), torch.tensor(probabilities, dtype=torch.float64))
-        values = inertia_of(values, self.predictor.layout.inertia) if name == "inertia" else values
-        return np.exp(POWERS[name] * values.numpy()) if name in POWERS else values.numpy()
+        latent = self.latents[name]
+        return latent(self.spread.quantiles(latent.place, torch.tensor(probabilities, dtype=torch.float64))).numpy()
 
     def is_continuous(self, name: str) -> bool:
         """Whether a predictor is neither a factor nor two-valued."""
@@ -66,50 +79,33 @@ class Contrasts:
 
     def design(self, settings: list[Mapping[str, Any]]) -> Tensor:
         """The outcome's design (settings, columns)."""
-        has_variance = any(name in VARIANCE_NAMES for name in self.predictors)
-        for setting in settings:
-            require_known(
-                "predictor of the outcome", setting, dict.fromkeys([*self.predictors, *VARIANCE_NAMES * has_variance])
-            )
+        require_known("predictor of the outcome", [name for setting in settings for name in setting], self.settable)
         observed = pd.DataFrame(index=pd.Index(["in the contrast"] * len(settings)))
         for name in self.encoding.model.covariates:
             usual = self.levels[name][0] if name in self.levels else self.moments(name)[0]
             values = pd.Series([setting.get(name, usual) for setting in settings], observed.index, object, name)
             observed[name] = columns.tidy(values, name in self.encoding.text_columns).array
-        covariates = self.blueprint.joint.outcome.standardise(
-            torch.from_numpy(self.encoding.observed_columns(observed))
-        )
-        effects = torch.stack([self._effects(setting) for setting in settings])
-        design = self.predictor.design(effects, covariates)
+        covariates = torch.from_numpy(self.encoding.observed_columns(observed))
+        design = self.outcome.design(torch.stack([self._effects(setting) for setting in settings]), covariates)
         if not design.isfinite().all():
             raise InputError("The outcome's terms are not finite at these values.")
         return design
 
     def _effects(self, setting: Mapping[str, Any]) -> Tensor:
         """The latents at which the formula's own latent names have the values set, or else their means."""
-        for name in filter(self.is_latent, setting):
-            value = setting[name]
-            if not isinstance(value, numbers.Real) or not math.isfinite(value) or (name in POWERS and value <= 0):
-                raise InputError(f"{name} must be a {'positive ' * (name in POWERS)}number; it is {value!r}.")
         effects = self.spread.centre.clone()
-        given = [name for name in setting if name in VARIANCE_NAMES]
-        if len(given) > 1:
-            raise InputError(f"{' and '.join(given)} are the same quantity. Set one of them.")
-        for name in given or [name for name in self.predictors if name in VARIANCE_NAMES][:1]:
-            value = setting.get(name, self.moments(name)[0])
-            effects[self._place(name)] = math.log(value) / POWERS[name] if name in POWERS else value
-        for name in set(self.predictors) & set(self.predictor.layout.further):
-            value = effects.new_tensor(setting.get(name, self.moments(name)[0]))
-            effects[self._place(name)] = (
-                inertia_link(value, self.predictor.layout.inertia) if name == "inertia" else value
-            )
+        for name in [*reversed([*filter(self.is_latent, self.predictors)]), *filter(self.is_latent, setting)]:
+            latent, value = self.latents[name], setting[name] if name in setting else self.moments(name)[0]
+            is_positive = latent.link in POWERS
+            if not isinstance(value, numbers.Real) or not math.isfinite(value) or (is_positive and value <= 0):
+                raise InputError(f"{name} must be a {'positive ' * is_positive}number; it is {value!r}.")
+            if len(given := [other for other in setting if other in self.synonyms(name)]) > 1:
+                raise InputError(f"{' and '.join(given)} are the same quantity. Set one of them.")
+            effects[latent.place] = latent.inverse(effects.new_tensor(value))
             if not effects.isfinite().all():
-                raise InputError(
-                    f"inertia is a correlation, positive unless visits are evenly spaced; it is {value:g}."
-                )
+                raise InputError(f"{name} is a correlation, positive unless visits are evenly spaced; it is {value:g}.")
         if names := [name for name in self.predictors if name in self.predictor.layout.linear]:
-            places = list(map(self._place, names))
-            effects[places] = effects.new_tensor([setting.get(name, self.moments(name)[0]) for name in names])
+            places = [self.latents[name].place for name in names]
             covariance = self.spread.covariance[places][:, places]
             sd = covariance.diagonal().sqrt()
             correlation, shift = covariance / sd.outer(sd), (effects - self.spread.centre)[places] / sd
@@ -144,10 +140,19 @@ class Contrasts:
             return pd.Index(labels, name=name)
         return pd.MultiIndex.from_product([labels, self.encoding.outcome_levels[1:]], names=[name, "class"])
 
+    def without(self, at: Mapping[str, Any], name: str) -> dict[str, Any]:
+        """The settings of the other predictors."""
+        return {key: value for key, value in at.items() if key not in self.synonyms(name)}
 
-def _without(at: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
-    same = VARIANCE_NAMES if name in VARIANCE_NAMES else (name,)
-    return {key: value for key, value in (at or {}).items() if key not in same}
+
+def _involved(
+    result: Result, names: Collection[str], at: Mapping[str, Any] | None
+) -> dict[str, tuple[Contrasts, dict]]:
+    """The outcomes that have any of `names`, or all without any, each with its share of `at`."""
+    parts = Contrasts.of_each(result)
+    known, kind = {prefix: each.settable for prefix, each in parts.items()}, "predictor of the outcome"
+    own, held = share_out(dict.fromkeys(names), known, kind), share_out(at, known, kind)
+    return {prefix: (each, held[prefix]) for prefix, each in parts.items() if own[prefix] or not names}
 
 
 def _show(value: object) -> str:
@@ -162,8 +167,11 @@ def contrast(result: Result, pairs: Mapping[str, Any], at: Mapping[str, Any] | N
         raise InputError(f"{both.pop()} is both contrasted and held fixed by `at`.")
     words = [f"{name} {_show(pair[0])} vs {_show(pair[1])}" for name, pair in pairs.items()]
     words += [f"at {name} = {_show(value)}" for name, value in (at or {}).items()]
-    contrasts = Contrasts(result)
-    return pd.DataFrame(contrasts.rows(pairs, at or {}), contrasts.index([", ".join(words)], "contrast"))
+    tables = {}
+    for prefix, (contrasts, held) in _involved(result, pairs, at).items():
+        rows = contrasts.rows({name: pair for name, pair in pairs.items() if name in contrasts.settable}, held)
+        tables[prefix] = pd.DataFrame(rows, contrasts.index([", ".join(words)], "contrast"))
+    return by_part(tables, "outcome")
 
 
 class Step(NamedTuple):
@@ -199,27 +207,39 @@ def effects(
     result: Result, at: Mapping[str, Any] | None, percentiles: tuple[float, float] | None = None
 ) -> pd.DataFrame:
     """See `Fit.effects` and `effect_steps`."""
-    contrasts = Contrasts(result)
+    parts = _involved(result, (), at).items()
+    return by_part({prefix: outcome_effects(*part, percentiles) for prefix, part in parts}, "outcome")
+
+
+def outcome_effects(
+    contrasts: Contrasts, at: Mapping[str, Any], percentiles: tuple[float, float] | None = None
+) -> pd.DataFrame:
+    """The `effects` on one outcome."""
     steps = effect_steps(contrasts, percentiles)
     rows = [
         row | {"per": per, "value": value, "against": against}
         for name, value, against, per, _ in steps.values()
-        for row in contrasts.rows({name: (value, against)}, _without(at, name))
+        for row in contrasts.rows({name: (value, against)}, contrasts.without(at, name))
     ]
     return pd.DataFrame(rows, contrasts.index(list(steps), "predictor"))
 
 
 def effect_curve(result: Result, name: str, at: Mapping[str, Any] | None) -> pd.DataFrame:
     """See `Fit.effect_curve`."""
-    contrasts = Contrasts(result)
-    contrasts.design([{name: 0.5}] if contrasts.is_latent(name) or name not in contrasts.predictors else [{}])
+    parts = _involved(result, [name], at).items()
+    return by_part({prefix: outcome_curve(contrasts, name, held) for prefix, (contrasts, held) in parts}, "outcome")
+
+
+def outcome_curve(contrasts: Contrasts, name: str, at: Mapping[str, Any]) -> pd.DataFrame:
+    """The `effect_curve` of one outcome."""
+    require_known("predictor of the outcome", [name], contrasts.settable)
     if not contrasts.is_continuous(name):
         raise InputError(f"{name} has levels, not a curve. fit.effects() contrasts them.")
     if contrasts.is_latent(name):
         low, high = contrasts.quantiles(name, [0.005, 0.995])
     else:
         low, high = (contrasts.encoding.typical[name][end] for end in ("low", "high"))
-    mean, held = contrasts.moments(name)[0], _without(at, name)
+    mean, held = contrasts.moments(name)[0], contrasts.without(at, name)
     grid = np.union1d(np.linspace(low, high, CURVE_POINTS), [mean])
     table = contrasts.differences([held | {name: value} for value in grid], held | {name: mean})
     return pd.DataFrame(

@@ -1,6 +1,6 @@
 """The covariance that a fit implies among one subject's visits, and the intraclass correlation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from jvtorch.analysis.parts import by_part, share_out
 from jvtorch.data.cohort import Encoding
-from jvtorch.errors import InputError, require_known
+from jvtorch.errors import InputError
 from jvtorch.fitting.covariance_design import grid_slots
 from jvtorch.fitting.result import Result
 from jvtorch.formulas.terms import variables
@@ -32,7 +33,6 @@ def _visits(encoding: Encoding, times: Sequence[Any] | None, at: Mapping[str, An
     """A row per time, with the other predictors at `at`, or else at their mean or reference level."""
     model, at = encoding.model, dict(at or {})
     names = [name for name in model.marker_predictors if name != encoding.time]
-    require_known("predictor of the marker, other than its time:", at, names)
     if lacking := [name for name in lacking_columns(encoding) if name not in at]:
         raise InputError(f"The random terms use {lacking[0]}, which changes between visits. Give its values in `at`.")
     if encoding.time is None and times is not None:
@@ -101,11 +101,26 @@ def _index(result: Result, frame: pd.DataFrame) -> pd.Index:
     return pd.Index(pd.to_datetime(time, unit="D").dt.round("s") if time.name in result.data.date_columns else time)
 
 
-def within_covariance(
-    result: Result, times: Sequence[Any] | None, at: Mapping[str, Any] | None, correlation: bool
+def for_each_marker(
+    table: Callable[[Result, pd.DataFrame], pd.DataFrame],
+    result: Result,
+    times: Sequence[Any] | None,
+    at: Mapping[str, Any] | None,
 ) -> pd.DataFrame:
+    """Either table below, at some times."""
+    encodings = {prefix: each.blueprint.encoding for prefix, each in result.markers.items()}
+    known = {prefix: set(each.model.marker_predictors) - {each.time} for prefix, each in encodings.items()}
+    held = share_out(
+        at, {prefix: sorted(names) for prefix, names in known.items()}, "predictor of the marker, other than its time:"
+    )
+    if times is None and len(encodings) > 1:  # so that all have the same columns
+        times = next(iter(encodings.values())).typical_times or None
+    frames = {prefix: _visits(each, times, held[prefix]) for prefix, each in encodings.items()}
+    return by_part({prefix: table(each, frames[prefix]) for prefix, each in result.markers.items()}, "marker")
+
+
+def within_covariance(result: Result, frame: pd.DataFrame, correlation: bool = False) -> pd.DataFrame:
     """See `Fit.within_covariance`."""
-    frame = _visits(result.blueprint.encoding, times, at)
     whole = torch.add(*_parts(result, frame))
     if correlation:
         sd = whole.diagonal(dim1=1, dim2=2).sqrt()
@@ -113,9 +128,8 @@ def within_covariance(
     return pd.DataFrame(_centre(result, whole), _index(result, frame), _index(result, frame))
 
 
-def intraclass_correlation(result: Result, times: Sequence[Any] | None, at: Mapping[str, Any] | None) -> pd.DataFrame:
+def intraclass_correlation(result: Result, frame: pd.DataFrame) -> pd.DataFrame:
     """See `Fit.icc`."""
-    frame = _visits(result.blueprint.encoding, times, at)
     between, within = (part.diagonal(dim1=1, dim2=2) for part in _parts(result, frame))
     share = between / (between + within)
     low, high = np.quantile(share.numpy(), [0.025, 0.975], axis=0)

@@ -60,7 +60,8 @@ def read_waves(
 ) -> tuple[pd.Series, pd.DataFrame]:
     """The wave of each of the cohort's visits, and further tidy columns for them."""
     names = [names] if isinstance(names, str) else list(names)
-    extra = visit_columns(encoding.model, visits, subjects, [*names, *filter(None, [wave])])
+    wanted = [*names, *filter(None, [wave])]
+    extra = visit_columns(encoding.model, visits, None if set(wanted) <= set(visits) else subjects, wanted)
     extra = extra.loc[cohort.tables.rows].reset_index(drop=True)
     if wave is None:
         by_time = waves(cohort.tables, encoding)
@@ -80,6 +81,7 @@ def describe(
     extra: pd.DataFrame,
     min_visits: int | None,
     shared: bool = False,
+    outcomes: Sequence[Encoding] = (),
 ) -> pd.DataFrame:
     """See `JointModel.describe`. `wave` and the tidy columns of `extra` have a row for each of the cohort's visits.
 
@@ -89,8 +91,10 @@ def describe(
     if min_visits is not None:
         require_count("min_visits", min_visits, 0)
     included = counts >= (min_visits or 0)
-    factors = {name for design in encoding.designs for name in design.levels}
-    factors |= set(encoding.model.response_variables[-1:] if len(encoding.outcome_levels) > 2 else ())
+    factors = {name for part in (encoding, *outcomes) for design in part.designs for name in design.levels}
+    for part in outcomes:
+        if len(part.outcome_levels) > 2 or (part.outcome and part.outcome.censored_codes):
+            factors.add(part.model.response_variables[-1])
     by_visit = pd.concat(
         [tables.visits.reset_index(drop=True), extra.drop(columns=tables.visits.columns, errors="ignore")], axis=1
     )

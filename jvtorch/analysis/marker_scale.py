@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from jvtorch.analysis.parts import by_part
 from jvtorch.errors import InputError
 from jvtorch.fitting.result import Result
 
@@ -12,6 +13,12 @@ CURVE_POINTS = 100
 
 def transform_curve(result: Result) -> pd.DataFrame:
     """See `Fit.transform_curve`."""
+    curves = {prefix: marker_curve(each) for prefix, each in result.markers.items() if each.blueprint.joint.curve}
+    return by_part(curves, "marker") if curves else marker_curve(next(iter(result.markers.values())))
+
+
+def marker_curve(result: Result) -> pd.DataFrame:
+    """Of one marker."""
     if (curve := result.blueprint.joint.curve) is None:
         raise InputError("This model takes the marker as it is. transform='spline' would learn a curve.")
     grid = np.union1d(

@@ -7,6 +7,7 @@ from torch import Tensor
 lazy from scipy.stats import quantile
 
 from jvtorch.data.cohort import Cohort
+from jvtorch.data.composite import AnyCohort
 from jvtorch.data.ordering import sort_rows
 from jvtorch.fitting.result import Result
 from jvtorch.integrals.base import Index, enough
@@ -28,35 +29,39 @@ def mean_and_interval(draws: Tensor) -> np.ndarray:
     return np.column_stack([values.mean(1), quantile(values, np.array([0.025, 0.975]), method="hazen", axis=1)])
 
 
-def subject_effects(result: Result, cohort: Cohort) -> pd.DataFrame:
+def subject_effects(result: Result, cohort: AnyCohort) -> pd.DataFrame:
     """Posterior means and 95% intervals, given each subject's marker and outcome."""
     blueprint = result.blueprint
-    names = list(blueprint.joint.layout.named(result.spread.centre))
-    if not names:
-        return pd.DataFrame({"visits": cohort.counts.numpy()}, cohort.ids)
+    named, visits = blueprint.joint.layout.own_latents, visit_counts(result, cohort)
+    if not named:
+        return visits
 
     (population, count), traits = population_draws(result), blueprint.traits(cohort)
 
     def summarise(chunk: Index, effects: Tensor) -> np.ndarray:
         latents = blueprint.joint.latents(population, effects, traits.select(chunk))
-        return np.hstack(
-            [mean_and_interval(each) for each in blueprint.joint.layout.named(latents.flatten(0, 1)).values()]
-        )
+        return np.hstack([mean_and_interval(each(latents[..., each.place].flatten(0, 1))) for each in named.values()])
 
     table = result.integrator(cohort).map_effects(summarise, population, count, True)
-    frame = pd.DataFrame(table, cohort.ids, [name + end for name in names for end in ("", "_lower", "_upper")])
-    if cohort.average_fixed is not None:
-        frame.loc[cohort.average_fixed.isnan().any(1).numpy(), frame.columns.str.startswith("level")] = np.nan
-    frame.insert(0, "visits", cohort.counts.numpy())
-    return frame
+    frame = pd.DataFrame(table, cohort.ids, [name + end for name in named for end in ("", "_lower", "_upper")])
+    for prefix, own in zip(result.markers, cohort.markers, strict=True):
+        if own.average_fixed is not None:
+            frame.loc[own.average_fixed.isnan().any(1).numpy(), frame.columns.str.startswith(f"{prefix}level")] = np.nan
+    return pd.concat([visits, frame], axis=1)
 
 
-def fitted(result: Result, cohort: Cohort, effects: pd.DataFrame) -> pd.DataFrame:
-    """The marker at each visit beside its posterior mean for the subject and for the population."""
+def visit_counts(result: Result, cohort: AnyCohort) -> pd.DataFrame:
+    """Each subject's values of each marker."""
+    parts = zip(result.markers, cohort.markers, strict=True)
+    return pd.DataFrame({f"{prefix}visits": own.counts.numpy() for prefix, own in parts}, cohort.ids)
+
+
+def fitted(result: Result, cohort: Cohort, effects: pd.DataFrame, prefix: str) -> pd.DataFrame:
+    """One marker at each visit, beside its posterior mean for the subject and for the population."""
     blueprint = result.blueprint
     joint, mean = blueprint.joint, result.population().average()
     both = joint.centre(mean).repeat(2, len(cohort.counts), 1)
-    names = [name for name in joint.layout.names if name != "inertia"]
+    names = [prefix + name for name in joint.layout.names if name != "inertia"]
     both[0, :, : len(names)] = torch.tensor(effects[names].to_numpy(float))
     designs = map_tensors(lambda design: design[:, None], cohort.visit_designs)
     curves = joint.visit_moments(mean, both[:, cohort.owner], designs)[0][..., 0]

@@ -11,7 +11,7 @@ from scipy.special import ndtri
 
 from jvtorch.data.files.reader import OPTION_TYPES, from_wide, read
 from jvtorch.errors import InputError, require_known
-lazy from jvtorch.formulas.specification import Specification
+lazy from jvtorch.formulas.composite import Model
 
 POOL = 2000
 
@@ -56,7 +56,7 @@ def read_data(section: dict[str, Any], folder: Path, override: Path | None) -> t
     return visits, read(folder / Path(own.pop("path")).expanduser(), **own)
 
 
-def read_design(section: dict[str, Any], model: Specification, folder: Path) -> pd.DataFrame:
+def read_design(section: dict[str, Any], model: Model, folder: Path) -> pd.DataFrame:
     """The pool of subjects that a study draws from: a file's, or those of a regular schedule with random covariates."""
     if "path" in section:
         visits, subjects = read_data({"subject": model.subject} | section, folder, None)

@@ -12,7 +12,7 @@ from jvtorch.data.reading import read_cohort
 from jvtorch.errors import InputError
 from jvtorch.fit import Fit
 from jvtorch.fitting.result import Result
-from jvtorch.formulas.specification import Specification
+from jvtorch.formulas.composite import Model
 from jvtorch.storage import checkpoint
 from jvtorch.storage.files import replacing_together, require_file, write_text
 from jvtorch.storage.resuming import data_difference, deferred_signals, exclusive, model_settings, settings_difference
@@ -37,16 +37,16 @@ def saved_runs(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def claimed(folder: Path, model: Specification, visits: pd.DataFrame, subjects: pd.DataFrame | None) -> Iterator[None]:
+def claimed(folder: Path, model: Model, visits: pd.DataFrame, subjects: pd.DataFrame | None) -> Iterator[None]:
     """Keep other commands from a folder, and refuse one that holds the results of anything else."""
     with exclusive(folder / FIT):
         for name in FILES:
             require_file(folder / name)
         if paths := saved_runs(folder):
             with warnings.catch_warnings(action="ignore"):  # the fit gives them
-                fingerprint = read_cohort(model, visits, subjects)[1].tables.fingerprint()
+                encoding, cohort = read_cohort(model, visits, subjects)
             for path in paths:
-                _require_same_analysis(path, model, fingerprint)
+                _require_same_analysis(path, encoding.model, cohort.tables.fingerprint())
         elif found := [name for name in RESULTS if (folder / name).exists()]:
             raise InputError(
                 f"{folder} holds {' and '.join(found)}, with no fit or checkpoint to show what of. "
@@ -55,7 +55,7 @@ def claimed(folder: Path, model: Specification, visits: pd.DataFrame, subjects: 
         yield
 
 
-def _require_same_analysis(path: Path, model: Specification, fingerprint: dict[str, str]) -> None:
+def _require_same_analysis(path: Path, model: Model, fingerprint: dict[str, str]) -> None:
     try:
         saved = checkpoint.read(path)
     except InputError as error:

@@ -1,6 +1,7 @@
 """A cohort as tensors, and the encoding that turns any frames into one the same way."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor
 
 from jvtorch.data.average_visit import AverageVisit
-from jvtorch.data.effect_covariates import EffectCovariates
+from jvtorch.data.effect_covariates import EffectCovariates, without_copies_of_the_marker
 from jvtorch.data.limits import modelled_limits, within_limits
 from jvtorch.data.responses import OutcomeCoding
 from jvtorch.data.tables import Tables, tidy_tables
-from jvtorch.effects.layout import EffectLayout
+from jvtorch.effects.layout import Layout
 from jvtorch.errors import InputError
 from jvtorch.formulas.design import Design, learn_response
 from jvtorch.formulas.latent import build_predictor, check_latent_terms, placeholders, with_placeholders
@@ -75,6 +76,20 @@ class Cohort:
         """`Observations.value`."""
         return self.observations.value
 
+    @property
+    def markers(self) -> tuple[Cohort, ...]:
+        """As a `CompositeCohort` has them."""
+        return (self,)
+
+    @property
+    def outcomes(self) -> tuple[Cohort, ...]:
+        """See `markers`."""
+        return (self,) * bool(self.covariates.shape[1])
+
+    def with_observations(self, observations: list[Observations]) -> Cohort:
+        """One for each of `outcomes`."""
+        return replace(self, observations=observations[0])
+
     def select(self, keep: np.ndarray) -> Cohort:
         """The subjects where `keep` (subjects,) is true."""
         visits = keep[self.tables.owner]
@@ -105,9 +120,9 @@ class Centred:
         """The columns."""
         return self.design.names[1:]
 
-    def matrix(self, frame: pd.DataFrame) -> np.ndarray:
+    def matrix(self, frame: pd.DataFrame, extend: bool = False) -> np.ndarray:
         """See `Design.matrix`."""
-        return self.design.matrix(frame)[:, 1:] - self.centre
+        return self.design.matrix(frame, extend)[:, 1:] - self.centre
 
     def with_terms(self, terms: list[Term]) -> Centred:
         """See `Encoding.with_terms`."""
@@ -134,6 +149,7 @@ class Encoding:
     average_visit: AverageVisit | None = None
     own_variance: Centred | None = None
     between: Centred | None = None
+    needed_traits: tuple[str, ...] = ()  # the markers' predictors behind what a composite's outcome reads
 
     @classmethod
     def learn(cls, model: Specification, tables: Tables, levels: tuple[str, ...] | None = None) -> Encoding:
@@ -141,14 +157,21 @@ class Encoding:
 
         A design that is to be filled gives the outcome's `levels`, and needs neither marker nor outcome.
         """
+        encoding, reference = cls.learn_marker(model, tables, levels is None), subject_reference(model)
+        if model.outcome_response is not None:
+            encoding = encoding.with_outcome(tables.subjects.filter(model.outcome_variables), levels)
+        terms = without_copies_of_the_marker(model.effect_terms, model, tables)
+        return replace(encoding, effect_covariates=EffectCovariates.learn(terms, tables, reference))
+
+    @classmethod
+    def learn_marker(cls, model: Specification, tables: Tables, has_values: bool) -> Encoding:
+        """All but the outcome and the effect covariates."""
         if tables.visits.empty:
             causes = "; ".join(f"{count:,} {cause}" for cause, count in tables.left_out.items())
             raise InputError(f"No visit can be used ({causes or 'there are no rows'}).")
         reference = dict(model.reference)
         marker = Design([(model.marker_response,)], names=[model.marker_response.text])
-        marker = (
-            learn_response(model.marker_response, within_limits(model, tables.visits)) if levels is None else marker
-        )
+        marker = learn_response(model.marker_response, within_limits(model, tables.visits)) if has_values else marker
         fixed = Design.learn(model.marker_terms, tables.visits, reference)
         random = Design.learn(model.random_terms, tables.visits, reference)
         if len(random.names) > MAX_RANDOM_TERMS:
@@ -173,15 +196,15 @@ class Encoding:
             moving = [*tables.varying(), *filter(None, [model.time or None])]
             designs, curved = [fixed, random, *([between.design] if between else [])], variables(model.between_terms)
             encoding = replace(encoding, average_visit=AverageVisit.learn(designs, tables.visits, moving, curved))
-        named = {name: source_column(name) for name in model.subject_variables}
-        reference = {name: reference[column] for name, column in named.items() if column in reference}
-        if model.outcome_response is not None:
-            encoding = encoding._with_outcome(tables.subjects.filter(model.outcome_variables), reference, levels)
-        return replace(encoding, effect_covariates=EffectCovariates.learn(model, tables, reference))
+        return encoding
 
-    def _with_outcome(
-        self, subjects: pd.DataFrame, reference: dict[str, object], levels: tuple[str, ...] | None
+    def with_outcome(
+        self,
+        subjects: pd.DataFrame,
+        levels: tuple[str, ...] | None,
+        over_time: Callable[[Observations, pd.DataFrame], pd.DataFrame] | None = None,
     ) -> Encoding:
+        """Learn the outcome. For covariates that change, `over_time` turns subjects into rows through follow-up."""
         model = self.model
         complete = _with_ones(model, subjects.dropna())
         if complete.empty:
@@ -190,9 +213,13 @@ class Encoding:
                 f"No subject has the outcome and all its covariates: {missing.max():,} lack {missing.idxmax()!r}."
             )
         outcome = OutcomeCoding.learn(model, complete, levels)
-        covariates = Design.learn(with_placeholders(model.outcome_terms), complete, reference)
+        rows = over_time(outcome.observations(complete), complete) if over_time else complete
+        covariates = Design.learn(with_placeholders(model.outcome_terms), rows, subject_reference(model))
         numeric = [name for name in model.covariates if name not in covariates.levels]
-        typical = {name: _summarise(columns.require_numbers(complete[name])) for name in numeric}
+        is_steady = {name: name in complete and rows[name].equals(complete[name].loc[rows.index]) for name in numeric}
+        typical = {
+            name: _summarise(columns.require_numbers((complete if is_steady[name] else rows)[name])) for name in numeric
+        }
         return replace(self, covariates=covariates, outcome=outcome, typical=typical)
 
     @property
@@ -214,10 +241,10 @@ class Encoding:
             *(each.design for each in (self.own_variance, self.between) if each),
         ]
 
-    def visit_designs(self, visits: pd.DataFrame) -> VisitDesigns:
-        """Of tidy visits without missing values."""
+    def visit_designs(self, visits: pd.DataFrame, extend: bool = False) -> VisitDesigns:
+        """Of tidy visits without missing values. See `Design.matrix`."""
         designs = (getattr(self, name) for name in VisitDesigns._fields)
-        matrices = (design.matrix(visits) if design else np.zeros((len(visits), 0)) for design in designs)
+        matrices = (design.matrix(visits, extend) if design else np.zeros((len(visits), 0)) for design in designs)
         return VisitDesigns._make(torch.from_numpy(np.ascontiguousarray(each)) for each in matrices)
 
     def _stand_in_for_time(self, tables: Tables) -> str | None:
@@ -229,12 +256,13 @@ class Encoding:
     def observed_columns(self, subjects: pd.DataFrame) -> np.ndarray:
         """The observed part of the outcome's design, for tidy subjects without missing values."""
         assert self.covariates is not None
-        return self.covariates.matrix(_with_ones(self.model, subjects))
+        clock = {name: self.typical[name]["mean"] for name in self.model.covariates if name not in subjects}
+        return self.covariates.matrix(_with_ones(self.model, subjects.assign(**clock)), extend=self.model.has_follow_up)
 
-    def predictor(self, layout: EffectLayout, scaling: Tensor, knots: dict[str, list[float]]) -> Predictor:
+    def predictor(self, layout: Layout, scaling: Tensor, knots: dict[str, list[float]]) -> Predictor:
         """The outcome's, for observed columns with these means and SDs."""
         assert self.covariates is not None
-        own_level = self.average_visit is not None
+        own_level = self.average_visit is not None and bool(layout.linear)
         return build_predictor(self.model.outcome_terms, self.covariates, scaling, layout, knots, own_level)
 
     def learn_family(self, cohort: Cohort) -> Family:
@@ -242,9 +270,24 @@ class Encoding:
         known = cohort.observations.select(cohort.observations.known)
         family = self.model.family_type.learn(known, len(self.outcome_levels), self.model.baseline)
         if () in self.model.outcome_terms:
-            return family
+            return self.stratified(family)
         # No coefficient could take the origin back.
         return replace(family, origin=0.0, unit=math.hypot(family.unit, family.origin * family.is_continuous))
+
+    def stratified(self, family: Family) -> Family:
+        """With a baseline for each level of any strata()."""
+        names = tuple(self.outcome.stratum_names) if self.outcome else ()
+        return replace(family, strata=names) if names else family  # type: ignore[call-arg]
+
+    @property
+    def markers(self) -> tuple[Encoding, ...]:
+        """As a `CompositeEncoding` has them."""
+        return (self,)
+
+    @property
+    def outcomes(self) -> tuple[Encoding, ...]:
+        """See `markers`."""
+        return (self,) * bool(self.outcome)
 
     def with_terms(self) -> Encoding:
         """Give the designs of a stored encoding their terms again, from the model's formulas."""
@@ -270,7 +313,8 @@ class Encoding:
     def designs(self) -> list[Design]:
         """Those of all the formulas' right sides."""
         effects = self.effect_covariates and self.effect_covariates.design
-        return [design for design in (*self._marker_designs, self.covariates, effects) if design]
+        strata = self.outcome and self.outcome.strata
+        return [design for design in (*self._marker_designs, self.covariates, effects, strata) if design]
 
     @property
     def text_columns(self) -> set[str]:
@@ -289,25 +333,31 @@ class Encoding:
 
     def outcome_needs(self, tables: Tables, with_response: bool = True) -> pd.DataFrame:
         """The columns without which a subject's outcome has no distribution: its own, and those behind `level`."""
-        needs = tables.subjects[self.model.outcome_variables if with_response else self.model.covariates]
-        if self.average_visit and "level" in variables(self.model.outcome_terms):
-            return needs.assign(**{name: tables.traits[name] for name in self.average_visit.steady})
-        return needs
+        needs = tables.subjects[self.model.outcome_variables if with_response else self.model.outcome_predictors]
+        steady = (
+            self.average_visit.steady if self.average_visit and "level" in variables(self.model.outcome_terms) else []
+        )
+        return needs.assign(
+            **{name: tables.traits[name] for name in (*steady, *self.needed_traits) if name not in needs}
+        )
+
+    def outcome_arrays(self, tables: Tables) -> tuple[np.ndarray, Observations]:
+        """The `covariates` and the `observations` of a `Cohort`."""
+        size = len(tables.subjects)
+        covariates = np.full((size, len(self.covariates.names) if self.covariates else 0), np.nan)
+        outcome = np.full(size, np.nan)
+        if not self.outcome:
+            return covariates, Observations.of(outcome)
+        has_response = set(self.model.outcome_variables) <= set(tables.subjects.columns)
+        known = self.outcome_needs(tables, has_response).notna().all(axis=1).to_numpy()
+        covariates[known] = self.observed_columns(tables.subjects[known])
+        if has_response:
+            outcome[known] = self.outcome.outcome(self.model, tables.subjects[known])
+        return covariates, self.outcome.observations(tables.subjects, outcome)
 
     def cohort(self, tables: Tables, with_marker: bool = True) -> Cohort:
         """Evaluate the designs."""
-        size, visits = len(tables.subjects), tables.visits
-        covariates, outcome = (
-            np.full((size, len(self.covariates.names) if self.covariates else 0), np.nan),
-            np.full(size, np.nan),
-        )
-        if self.outcome:
-            has_response = set(self.model.outcome_variables) <= set(tables.subjects.columns)
-            known = self.outcome_needs(tables, has_response).notna().all(axis=1).to_numpy()
-            covariates[known] = self.observed_columns(tables.subjects[known])
-            if has_response:
-                outcome[known] = self.outcome.outcome(self.model, tables.subjects[known])
-        observations = self.outcome.observations(tables.subjects, outcome) if self.outcome else Observations.of(outcome)
+        size, visits, (covariates, observations) = len(tables.subjects), tables.visits, self.outcome_arrays(tables)
         arrays = {
             "counts": np.bincount(tables.owner, minlength=size),
             "marker": self.marker.matrix(within_limits(self.model, visits))[:, 0]
@@ -335,6 +385,12 @@ def encode_cohort(model: Specification, visits: pd.DataFrame, subjects: pd.DataF
     tables = tidy_tables(model, visits, subjects, model.subject_variables)
     encoding = Encoding.learn(model, tables)
     return encoding, encoding.cohort(tables)
+
+
+def subject_reference(model: Specification) -> dict[str, object]:
+    """The reference levels by subject-level variable, such as `first(site)`."""
+    named = {name: source_column(name) for name in model.subject_variables}
+    return {name: model.reference[column] for name, column in named.items() if column in model.reference}
 
 
 def _summarise(column: pd.Series) -> dict[str, float]:

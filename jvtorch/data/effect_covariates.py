@@ -36,9 +36,8 @@ class EffectCovariates:
     root: np.ndarray  # (columns, k): the centred columns are root @ scores
 
     @classmethod
-    def learn(cls, model: Specification, tables: Tables, reference: Mapping[str, Any]) -> EffectCovariates | None:
+    def learn(cls, terms: list[Term], tables: Tables, reference: Mapping[str, Any]) -> EffectCovariates | None:
         """None where the means depend on nothing."""
-        terms = _without_copies_of_the_marker(model, tables)
         if not terms:
             return None
         subjects = tables.subjects[variables(terms)]
@@ -117,9 +116,8 @@ def _condition(centred: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray,
     return filled, patterns, unknown
 
 
-def _without_copies_of_the_marker(model: Specification, tables: Tables) -> list[Term]:
+def without_copies_of_the_marker(terms: list[Term], model: Specification, tables: Tables) -> list[Term]:
     """A baseline value of the marker comes from the subject's effects, so their means cannot depend on it."""
-    terms = model.effect_terms
     numbers = tables.subjects[variables(terms)].select_dtypes(float)
     if numbers.columns.empty or model.marker_response.variables[0] not in tables.visits:
         return terms
@@ -134,7 +132,9 @@ def _without_copies_of_the_marker(model: Specification, tables: Tables) -> list[
         if not model.time and len(np.unique(values[~np.isnan(values)])) > 2:  # any visit may be the first
             equals.append(pd.Series(np.isclose(values[owner], marker)).groupby(owner).any().to_numpy())
         if known.any() and max(each[known].mean() for each in equals) > COPY_SHARE:
-            if model.effect_covariates is not None:
+            if model.effect_covariates is not None and any(
+                model.shifts_with(term) for term in terms if name in variables([term])
+            ):
                 raise InputError(
                     f"{name} repeats the marker's own values, which the subject's effects give rise to. "
                     "Leave it out of `effect_covariates`."

@@ -15,11 +15,7 @@ from jvtorch.values import columns
 
 TOTALS = r"\s*(grand |sub)?(totals?|sum|mean|average):?\s*"
 SHARED_IDS = "If different people share an id, as when each site counts from 1, join the site to the id."
-CHANGING_COVARIATES = "Covariates that change in the hazard are not supported yet."
-START_AND_STOP = (
-    "Surv() does not take start and stop rows (R's counting-process layout): give each subject its first start, its "
-    f"last stop, and whether that was the event. {CHANGING_COVARIATES}"
-)
+START_AND_STOP = "For start and stop rows, write Surv(start, stop, event), with plain columns for the two times."
 
 
 class Frames:
@@ -27,6 +23,7 @@ class Frames:
 
     def __init__(self, model: Specification, visits: object, subjects: object, text_columns: Collection[str]) -> None:
         self.model, self.text_columns, subject = model, text_columns, model.subject
+        self.derived: dict[str, pd.Series] = {}  # columns by subject, which stand in for any given
         self.given = [indexed_columns(visits, "visits", subject)]
         if subjects is not None:
             self.given.append(indexed_columns(subjects, "subjects", subject))
@@ -59,8 +56,19 @@ class Frames:
                     f"No value of {subject!r} in `visits`, such as {self.ids[self.owner[0]]!r}, is in `subjects`."
                 )
 
-    def _has(self, name: str) -> bool:
-        return any(name in frame.columns for frame in self.given)
+    def has(self, name: str) -> bool:
+        """Whether a column was given or derived."""
+        return name in self.derived or any(name in frame.columns for frame in self.given)
+
+    def varies(self, name: str) -> bool:
+        """Whether a column of the visits has two values for any subject."""
+        if name not in self.given[0].columns:
+            return False
+        column = self.by_visit(name)
+        known = column.notna().to_numpy()
+        return bool(
+            np.any(spread(column[known], self.owner[known], self.ids).array[self.owner[known]] != column.array[known])
+        )
 
     def holds_dates(self, name: str) -> bool:
         """Whether a column is read as dates."""
@@ -68,7 +76,7 @@ class Frames:
 
     def _tidy(self, name: str) -> list[tuple[pd.Series, np.ndarray]]:
         """A column from each frame that has it, with its rows' subjects."""
-        if not self._has(name):
+        if not self.has(name):
             raise unknown("column", name, (column for frame in self.given for column in frame.columns))
         found = []
         for frame, kept, codes in zip(self.given, self.kept, self.codes, strict=True):
@@ -88,6 +96,8 @@ class Frames:
 
     def by_subject(self, name: str) -> pd.Series:
         """A column with one value for each subject, which may be written on any of its rows."""
+        if name in self.derived:
+            return self.derived[name]
         parts = self._tidy(name)
         column, codes = parts[-1]
         if len(parts) == 2:
@@ -113,7 +123,7 @@ class Frames:
         if name in model.response_variables or name == model.until_column:
             return "Give the same value on each of a subject's rows, or on one of them."
         if model.has_follow_up:
-            return f"{CHANGING_COVARIATES} Use its value at entry: first({name}), if the first visit is no later."
+            return f"A term of the hazard may change if the model has `time`. Elsewhere, use first({name})."
         if model.offsets:
             return f"In the outcome formula, first({name}) takes the earliest."
         return f"In the outcome formula, first({name}) or last({name}) takes one."

@@ -23,6 +23,11 @@ class Readings(NamedTuple):
         """Give each subject its new place. Those whose place is -1 are left out."""
         return self._replace(owner=places[self.owner])._where(places[self.owner] >= 0)
 
+    def take(self, chosen: np.ndarray) -> Readings:
+        """See `Tables.take`."""
+        rows, owner = rows_of(self.owner, chosen)
+        return Readings(self.values.iloc[rows], owner, self.time[rows])
+
     def up_to(self, limit: np.ndarray) -> Readings:
         """The rows no later than each subject's `limit` (subjects,)."""
         return self._where(self.time <= limit[self.owner])
@@ -49,3 +54,11 @@ def spread(column: pd.Series, owner: np.ndarray, ids: pd.Index) -> pd.Series:
     row = np.full(len(ids), -1)
     row[owner] = np.arange(len(owner))
     return pd.Series(column.array.take(row, allow_fill=True), ids, name=column.name)
+
+
+def rows_of(owner: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of each of the `chosen` subjects in turn, and each row's place in `chosen`."""
+    order = owner.argsort(kind="stable")
+    starts, ends = (owner[order].searchsorted(chosen, side) for side in ("left", "right"))
+    number = np.repeat(np.arange(len(chosen)), ends - starts)
+    return order[(ends - (ends - starts).cumsum())[number] + np.arange(len(number))], number

@@ -14,6 +14,8 @@ from jvtorch.formulas.terms import Factor, source_column
 from jvtorch.outcomes.observations import Observations
 from jvtorch.values import columns
 
+MOST_CODES = 10
+
 
 @dataclass(frozen=True)
 class OutcomeCoding:
@@ -24,6 +26,9 @@ class OutcomeCoding:
     offset: Design | None
     entry: Design | None
     duration: Design | None
+    strata: Design | None = None  # a column for each level
+    unseen: str | None = None  # the column of `Observations.unseen`
+    censored_codes: tuple[str, ...] = ()  # where the event is some codes of a column: the others
 
     @classmethod
     def learn(
@@ -32,21 +37,33 @@ class OutcomeCoding:
         """From tidy subjects without missing values. Given its `levels`, the outcome itself need not be there."""
         factor, offsets = model.outcome_response, model.offsets
         assert factor is not None
-        response = None if levels is not None or factor.text in subjects else learn_response(factor, subjects)
+        is_expression = factor.text not in subjects and set(factor.variables) <= set(subjects)
+        response = learn_response(factor, subjects) if is_expression else None
         entry, duration = (_learn_numbers([each], subjects) if each else None for each in model.follow_up)
         coding = cls(levels or (), response, _learn_numbers(offsets, subjects) if offsets else None, entry, duration)
+        coding = replace(coding, unseen=next((name for name in model.interval[2:] if name in subjects), None))
+        if model.stratum and model.stratum.text in subjects:
+            coding = replace(coding, strata=Design.learn([(_as_factor(model.stratum),)], subjects, {}))
         if levels is not None:
             return coding
         reference = model.reference.get(source_column(factor.text))
-        return replace(
-            coding, levels=model.family_type.levels(coding._values(model, subjects), model.levels, reference)
-        )
+        values = coding._values(model, subjects)
+        coding = replace(coding, levels=model.family_type.levels(values, model.levels, reference))
+        if not (model.has_follow_up and response and len(factor.variables) == 1):
+            return coding
+        others = subjects[factor.variables[0]][coding.outcome(model, subjects) == 0].drop_duplicates().sort_values()
+        return replace(coding, censored_codes=tuple(map(columns.label, others)) * (len(others) <= MOST_CODES))
+
+    @property
+    def stratum_names(self) -> list[str]:
+        """The levels of strata()."""
+        return next(iter(self.strata.levels.values())) if self.strata else []
 
     def with_terms(self, model: Specification) -> OutcomeCoding:
         """Give the designs of a stored coding their terms again."""
         entry, duration = model.follow_up
         factors: dict[str, Sequence[Factor | None]] = {"response": [model.outcome_response], "offset": model.offsets}
-        factors |= {"entry": [entry], "duration": [duration]}
+        factors |= {"entry": [entry], "duration": [duration], "strata": [model.stratum and _as_factor(model.stratum)]}
         designs = {name: getattr(self, name) for name in factors}
         return replace(
             self,
@@ -79,7 +96,23 @@ class OutcomeCoding:
             if (design := designs[name]) and (found[name] < 0).any():
                 shown = columns.example(pd.Series(found[name], subjects.index), found[name] < 0)
                 raise InputError(f"Times in Surv() count from zero, but {design.names[0]} has {shown}.")
+        if self.strata:
+            found["stratum"] = _where_known(self.strata, subjects) @ np.arange(len(self.strata.names))
+        if self.unseen in subjects:
+            found["unseen"] = np.minimum(subjects[self.unseen].to_numpy(), found["time"] - found.get("entry", 0))
         return Observations.of(value + np.zeros(len(subjects)), **found)
+
+
+def entry_times(model: Specification, subjects: pd.DataFrame) -> np.ndarray:
+    """Of tidy subjects: zero unless entry is delayed, and known."""
+    entry = model.follow_up[0]
+    if entry is None:
+        return np.zeros(len(subjects))
+    return np.nan_to_num(_where_known(Design([(entry,)], names=[entry.text]), subjects)[:, 0])
+
+
+def _as_factor(column: Factor) -> Factor:
+    return Factor(f"C({column.text})", ast.Call(ast.Name("C"), [column.tree], []))
 
 
 def read_follow_up(model: Specification, subjects: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -88,7 +121,7 @@ def read_follow_up(model: Specification, subjects: pd.DataFrame) -> tuple[np.nda
     is_empty, event_time = np.zeros(len(known), bool), np.full(len(known), np.nan)
     if known.any():
         coding = OutcomeCoding.learn(model, subjects[known])
-        *_, entry, time = coding.observations(subjects[known]).arrays()
+        _, _, entry, time, *_ = coding.observations(subjects[known]).arrays()
         is_empty[known] = time <= entry
         event_time[known] = np.where(coding.outcome(model, subjects[known]) > 0, time, np.nan)
     return is_empty, event_time

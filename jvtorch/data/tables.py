@@ -3,15 +3,16 @@
 import ast
 import datetime
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from jvtorch.data.frames import Frames
 from jvtorch.data.ordering import sort_rows
-from jvtorch.data.picks import Readings
+from jvtorch.data.picks import Readings, rows_of
 from jvtorch.data.responses import read_follow_up
 from jvtorch.errors import InputError
 from jvtorch.formulas.specification import Specification
@@ -34,6 +35,16 @@ class Tables:
     traits: pd.DataFrame  # every subject's marker predictors: those at a usable visit, or else any that are known
     subjects_left_out: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def markers(self) -> tuple[Tables, ...]:
+        """As `CompositeTables` have them."""
+        return (self,)
+
+    @property
+    def histories(self) -> dict[str, Readings]:
+        """None: see `CompositeTables`."""
+        return {}
+
     def select(self, keep: np.ndarray) -> Tables:
         """The subjects where `keep` (subjects,) is true."""
         places, tables = np.append(np.where(keep, keep.cumsum() - 1, -1), -1), self.select_visits(keep[self.owner])
@@ -46,15 +57,30 @@ class Tables:
             picks={name: readings.renumber(places) for name, readings in self.picks.items()},
         )
 
+    def take(self, chosen: np.ndarray) -> Tables:
+        """A subject for each of `chosen`, which may repeat. They are numbered in that order."""
+        rows, owner = rows_of(self.owner, chosen)
+        ids = pd.RangeIndex(len(chosen), name=self.subjects.index.name)
+        subjects, traits = (each.iloc[chosen].set_axis(ids) for each in (self.subjects, self.traits))
+        picks = {name: readings.take(chosen) for name, readings in self.picks.items()}
+        visits = self.visits.iloc[rows].set_axis(ids[owner])
+        return replace(
+            self, visits=visits, subjects=subjects, traits=traits, owner=owner, rows=self.rows[rows], picks=picks
+        )
+
     def select_visits(self, keep: np.ndarray) -> Tables:
         """All the subjects, with the visits where `keep` (visits,) is true."""
         return replace(self, visits=self.visits[keep], owner=self.owner[keep], rows=self.rows[keep])
 
-    def known_at(self, time: str, limit: np.ndarray) -> Tables:
+    def known_at(self, time: str | Literal[False] | None, limit: np.ndarray, with_untimed: bool = False) -> Tables:
         """The visits, and the predictors' first() and last(), as they stood at each subject's `limit` (subjects,)."""
+        if not time:
+            return self
         picks = {name: readings.up_to(limit) for name, readings in self.picks.items()}
         values = {name: readings.pick(name, self.subjects.index) for name, readings in picks.items()}
-        tables = self.select_visits(self.visits[time].fillna(np.inf).to_numpy() <= limit[self.owner])
+        tables = self.select_visits(
+            self.visits[time].fillna(-np.inf if with_untimed else np.inf).to_numpy() <= limit[self.owner]
+        )
         return replace(tables, subjects=self.subjects.assign(**values), picks=picks)
 
     def time_order(self, time: str | None) -> np.ndarray:
@@ -78,13 +104,16 @@ class Tables:
         digests["the visits per subject"] = _digest(self.owner.astype("<i8"))
         for kind, table in (("visits", self.visits), ("subjects", self.subjects)):
             for name, column in table.items():
-                if columns.is_text(column):
-                    labels = column.cat.remove_unused_categories().cat
-                    digest = _digest(labels.codes.to_numpy("<i8"), "\n".join(labels.categories))
-                else:
-                    digest = _digest(np.nan_to_num(column.to_numpy("<f8"), nan=np.inf) + 0.0)
-                digests[f"column {name!r} of the {kind}"] = digest
+                digests[f"column {name!r} of the {kind}"] = column_digest(column)
         return digests
+
+
+def column_digest(column: pd.Series) -> str:
+    """Of a tidy column."""
+    if columns.is_text(column):
+        labels = column.cat.remove_unused_categories().cat
+        return _digest(labels.codes.to_numpy("<i8"), "\n".join(labels.categories))
+    return _digest(np.nan_to_num(column.to_numpy("<f8"), nan=np.inf) + 0.0)
 
 
 def _digest(values: np.ndarray, text: str = "") -> str:
@@ -103,8 +132,14 @@ def tidy_tables(
 
     `text_columns` stay text even if all their values here look like numbers.
     """
-    frames = Frames(model, visits, subjects, text_columns)
-    for name in filter(model.is_latent, variables(model.outcome_terms)):
+    return tidy_frames(model, [model], Frames(model, visits, subjects, text_columns), wanted, with_marker)
+
+
+def tidy_frames(
+    model: Specification, outcomes: Sequence[Specification], frames: Frames, wanted: list[str], with_marker: bool
+) -> Tables:
+    """See `tidy_tables`. The marker is that of `model`. Its visits end at any event among `outcomes`."""
+    for name in (name for each in outcomes for name in variables(each.outcome_terms) if each.is_latent(name)):
         if any(name in frame.columns for frame in frames.given):
             raise InputError(
                 f"The data have a column {name!r}, and in the outcome formula that name means the subject's own "
@@ -117,9 +152,11 @@ def tidy_tables(
         table[name] = columns.require_numbers(table[name]).array
 
     timing, is_empty = _timing_faults(model, frames, table), np.zeros(len(frames.ids), bool)
-    if model.follow_up[1] and set(model.response_variables) <= set(wanted):
-        is_empty, faults = _follow_up_faults(model, frames, table, timing)
-        timing |= faults
+    fitted, before = [each for each in outcomes if set(each.response_variables) <= set(wanted)], dict(timing)
+    for outcome in (each for each in fitted if each.has_follow_up):
+        ends_by_entry, faults = _follow_up_faults(outcome, frames, table, before)
+        is_empty |= ends_by_entry
+        timing |= {cause: fault | timing.get(cause, False) for cause, fault in faults.items()}
     faults = {f"missing {name}": table[name].isna().to_numpy() for name in needed}
     faults |= {cause: fault | faults.get(cause, False) for cause, fault in timing.items()}
     left_out, usable = {f"missing {model.subject}": frames.without_id}, np.ones(len(table), bool)
@@ -128,7 +165,8 @@ def tidy_tables(
         usable &= ~fault
 
     per_subject, picks = _per_subject(model, frames, table, timing, wanted)
-    picks = {name: picks[name] for name in picks if name in model.covariates or name not in model.response_variables}
+    responses = {name for each in fitted for name in each.response_variables if name not in each.covariates}
+    picks = {name: picks[name] for name in picks if name not in responses}
     keys = [table[name] for name in sorted(names, key=lambda name: name == model.time)]
     order = sort_rows(frames.owner, [key.cat.codes if columns.is_text(key) else key for key in keys])
     order = order[usable[order]]
@@ -173,7 +211,7 @@ def _follow_up_faults(
         if frames.holds_dates(model.time):
             raise InputError(f"`time` must be on the clock of Surv(), but {model.time!r} holds dates.")
         time, limit, unknown_time = table[model.time].to_numpy(), event_time[frames.owner], f"missing {model.time}"
-        faults[unknown_time] = (np.isnan(time) & ~np.isnan(limit)) | timing.get(unknown_time, False)
+        faults[unknown_time] = np.isnan(time) & ~np.isnan(limit)
         faults["after the event"] = time > limit
     return is_empty, faults
 

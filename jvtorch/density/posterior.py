@@ -60,8 +60,7 @@ class Density:
 
     def inflate(self, position: Tensor, factor: float) -> Tensor:
         """Positions with the outcome's coefficients scaled up together."""
-        start = self.dimension - self.joint.outcome.columns
-        return torch.cat([position[:, :start], position[:, start:] * factor], 1)
+        return (position * factor).where(position.new_tensor(self.joint.is_coefficient).bool(), position)
 
     def refine(self, position: Tensor, margin: float = 1.0) -> bool:
         """Check the integral at these draws, and improve it if need be. Returns whether the density changed."""

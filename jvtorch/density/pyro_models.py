@@ -9,12 +9,14 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from jvtorch.effects.traits import Traits
+from jvtorch.effects.traits import AnyTraits, Traits
 from jvtorch.integrals.base import Integrator
+from jvtorch.joint.composite import Joint
 from jvtorch.joint.parameters import JointParameters
 from jvtorch.joint.prior import Prior
 from jvtorch.markers.visits import Instrument, VisitDesigns, Visits
 from jvtorch.outcomes.observations import Observations
+from jvtorch.outcomes.parameters import OutcomeParameters
 from jvtorch.parameters.blocks import Population
 from jvtorch.parameters.correlations import triangular_factor
 
@@ -38,7 +40,7 @@ class _PositionPrior(dist.TorchDistribution):
     support = dist.constraints.real_vector
     arg_constraints: dict[str, dist.constraints.Constraint] = {}  # noqa: RUF012
 
-    def __init__(self, joint: JointParameters, prior: Prior) -> None:
+    def __init__(self, joint: Joint, prior: Prior) -> None:
         self.joint, self.prior = joint, prior
         super().__init__(event_shape=torch.Size([sum(joint.sizes)]), validate_args=False)
 
@@ -51,24 +53,28 @@ class _PositionPrior(dist.TorchDistribution):
         return (self.prior.log_density(population) + log_jacobian).reshape(value.shape[:-1])
 
 
-def full_model(integrator: Integrator, prior: Prior, names: list[str], cohort: PaddedCohort) -> None:
-    """The generative model: the position, each parameter by its name, each subject's effects, and the data."""
+def full_model(
+    integrator: Integrator, prior: Prior, names: list[str], subjects: Callable[[Population], Tensor]
+) -> None:
+    """The generative model: the position, each parameter by its name, and then the sites of `subjects`.
+
+    That returns their effects.
+    """
     joint = integrator.joint
     position = pyro.sample("position", _PositionPrior(joint, prior))
     values = joint.report(joint.constrain(position.reshape(1, -1))[0])[0]
     values = torch.stack([pyro.deterministic(*pair).reshape(()) for pair in zip(names, values, strict=True)])
     population = joint.restore(pyro.deterministic("parameters", values, event_dim=1).reshape(1, -1))
-    effects, _, _ = sample_subjects(joint, population, cohort)
-    for name, correction in integrator.corrections(population, effects).items():
+    for name, correction in integrator.corrections(population, subjects(population)).items():
         pyro.factor(name, correction)
 
 
 def collapsed_model(
-    joint: JointParameters, prior: Prior, log_likelihood: Callable[[Tensor, Population], Tensor], report: bool
+    joint: Joint, prior: Prior, log_likelihood: Callable[[Tensor, Population], Tensor], report: bool
 ) -> Tensor:
     """The model with the subjects integrated out. It may run inside a plate of particles. Returns the position."""
     # The masked normal adds nothing to the density. It gives Pyro's algorithms a place to start.
-    start = dist.Normal(joint.twins.new_zeros(sum(joint.sizes)), 0.1).to_event(1).mask(False)
+    start = dist.Normal(joint.effects.basis.new_zeros(sum(joint.sizes)), 0.1).to_event(1).mask(False)
     position = pyro.sample("position", start)
     population, log_jacobian = joint.constrain(flat := position.reshape(-1, sum(joint.sizes)))
     pyro.factor("prior", (prior.log_density(population) + log_jacobian).reshape(position.shape[:-1]))
@@ -87,36 +93,43 @@ def sample_subjects(
     """
     with pyro.plate("subjects", len(cohort.mask)):
         effects = sample_effects(joint, population, cohort.traits, len(cohort.mask))
-        moments = joint.visit_moments(population, effects, cohort.designs)
-        correlation = joint.visit_correlation(population, effects, cohort.time)
-        visits = Visits(joint.distribution, cohort.instrument, population, moments, correlation, cohort.mask)
-        marker = pyro.sample("marker", visits, obs=cohort.marker if observed else None)
+        marker = sample_marker("marker", joint, population, effects, cohort, observed)
         if joint.outcome.predictor is None:
             return effects, marker, None
         latents, harmless = joint.latents(population, effects, cohort.traits), cohort.observations.harmless()
-        outcome = outcome_distribution(joint, population, latents, cohort.covariates, harmless)
+        outcome = outcome_distribution(joint.outcome, population, latents, cohort.covariates, harmless)
         value = joint.outcome.family.value(harmless) if observed else None
         return effects, marker, pyro.sample("outcome", outcome.mask(cohort.observations.known), obs=value)
 
 
-def sample_effects(joint: JointParameters, population: Population, traits: Traits, size: int) -> Tensor:
+def sample_marker(
+    name: str, joint: JointParameters, population: Population, effects: Tensor, cohort: PaddedCohort, observed: bool
+) -> Tensor:
+    """One marker's site."""
+    moments = joint.visit_moments(population, effects, cohort.designs)
+    correlation = joint.visit_correlation(population, effects, cohort.time)
+    visits = Visits(joint.distribution, cohort.instrument, population, moments, correlation, cohort.mask)
+    return pyro.sample(name, visits, obs=cohort.marker if observed else None)
+
+
+def sample_effects(joint: Joint, population: Population, traits: AnyTraits, size: int) -> Tensor:
     """The site `effects`, of those effects that vary. Returns all of (b, u), (..., subjects, q + 1)."""
-    centre, varying, factor = joint.own_centre(population, traits)[0], joint.layout.varying, population.scale_tril
-    if varying == 0:
-        return centre.expand(size, 1)
-    if traits.doubt is not None:
-        own = traits.covariance(population.covariance, joint.marker.shifts.slopes(population.shift))[:, :, 0]
+    centre, rows = joint.own_centre(population, traits)[0], joint.effect_rows
+    if len(rows) == 0:
+        return centre.expand(size, -1)
+    factor = population.scale_tril[:, : len(rows), : len(rows)]
+    if traits.shared.doubt is not None:
+        own = traits.shared.covariance(factor @ factor.mT, joint.slopes(population))[:, :, 0]
         factor = torch.linalg.cholesky(own.permute(2, 0, 1))
-    scale_tril = triangular_factor((joint.effects.basis @ factor)[:, :varying, :varying])
-    effects = pyro.sample("effects", dist.MultivariateNormal(centre[:, :varying], scale_tril=scale_tril).expand([size]))
-    return torch.cat([effects, centre[:, varying:].expand(*effects.shape[:-1], -1)], -1)
+    scale_tril = triangular_factor(joint.effects.basis[: len(rows), : len(rows)] @ factor)
+    effects = pyro.sample("effects", dist.MultivariateNormal(centre[:, rows], scale_tril=scale_tril).expand([size]))
+    return centre.expand(*effects.shape[:-1], -1).index_copy(-1, rows, effects)
 
 
 def outcome_distribution(
-    joint: JointParameters, population: Population, latents: Tensor, covariates: Tensor, observations: Observations
+    outcome: OutcomeParameters, population: Population, latents: Tensor, covariates: Tensor, observations: Observations
 ) -> dist.TorchDistribution:
     """The outcomes of subjects with latents (..., subjects, q + 2), for a population with a batch of one."""
-    outcome = joint.outcome
     assert outcome.predictor is not None
     linear = outcome.predictor.design(latents, covariates) @ outcome.coefficients(population)[0].T
     return outcome.family.distribution(linear.nan_to_num(), outcome.own(population)[0][0], observations)

@@ -122,7 +122,7 @@ class PointsPosterior(Density):
         """The chance of reaching one's entry divides the likelihood, so no renewal could make it exact."""
         likelihood, start = self.likelihood, self.likelihood.rule.fineness
         likelihood.error = 0.0
-        while self.joint.outcome.family.truncated:
+        while self.joint.truncated:
             count = likelihood.rule.fineness
             coarse, fine = (likelihood.value(population, 2, 1, each) for each in (count, 4 * count))
             likelihood.error = float((coarse - fine).std())

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jvtorch.effects.joined import JoinedLayout
 from jvtorch.effects.layout import EffectLayout
 from jvtorch.errors import InputError
 from jvtorch.parameters.blocks import CORRELATION, POSITIVE, Block, BlockPrior, Fields, Labels, Parameter, Population
@@ -24,6 +25,7 @@ from jvtorch.parameters.priors import Choice, StandardT, draw_lkj, draw_wishart,
 
 SD_FREEDOM, SPREAD_SCALE, LKJ_ETA = 3.0, 1.0, 2.0
 FURTHER_SCALE = 0.5  # of the slopes in the log variance, and of the inertia
+ORTHOGONALISED = ("coefficient", "slope")
 LEAST_LOG_SD = -6.0
 SPREAD = "random_sd[log_variance]"
 DEFAULT_PRIORS = {
@@ -34,14 +36,14 @@ DEFAULT_PRIORS = {
 
 
 @dataclass(frozen=True)
-class EffectCovariance(Block):
+class EffectCovariance[Kind: EffectLayout | JoinedLayout](Block):
     """The free numbers are the log SDs, then the atanh of the partial correlations."""
 
-    layout: EffectLayout
+    layout: Kind
     basis: Tensor  # (q + 1, q + 1): takes deviations of (b, u) to the user's units
 
     @property
-    def coefficient_basis(self) -> Tensor:
+    def coefficient_basis(self: EffectCovariance[EffectLayout]) -> Tensor:
         """The part of `basis` for b, (q, q)."""
         return self.basis[self.layout.coefficients, self.layout.coefficients]
 
@@ -62,13 +64,13 @@ class EffectCovariance(Block):
     @override
     def start(self) -> Tensor:
         free = 0.7 * self.outward(super().start())
-        free[[*self.layout.further.values()]] *= 2
+        free[[place for place, kind in enumerate(self.layout.kinds) if kind in ("slope", "inertia")]] *= 2
         return free
 
     def constrain(self, free: Tensor, found: Fields) -> Tensor:
         """The Jacobian is that of the covariance matrix."""
         log_sd, partial = self._split(free)
-        log_sd = log_sd if self.layout.random_variance else torch.nn.functional.pad(log_sd, (0, 1))
+        log_sd = log_sd if self.layout.varying == self.layout.size else torch.nn.functional.pad(log_sd, (0, 1))
         found["scale_tril"], log_jacobian = cholesky_factor(partial, log_sd, self.layout.correlated)
         return log_jacobian
 
@@ -112,19 +114,21 @@ class EffectCovariance(Block):
             _check_wishart(wishart, choices, [each.name for each in spreads], layout.correlated)
             given[: layout.correlated] = [wishart] * layout.correlated
         # Defaults alone act on the orthogonalised effects, which makes them free of the time origin.
-        is_stated = lkj or any(given[layout.coefficients]) or any(given[layout.variance_slopes])
+        is_stated = lkj or any(each for each, kind in zip(given, layout.kinds, strict=True) if kind in ORTHOGONALISED)
         basis = self.basis if is_stated else torch.eye(layout.size, dtype=torch.float64)
         basis = basis[: layout.varying, : layout.varying]
-        defaults = [Choice("half_student_t", (SD_FREEDOM, float(row.norm()))) for row in basis[layout.coefficients]]
-        defaults += [Choice("half_normal", (SPREAD_SCALE,))] * layout.random_variance
-        defaults += [
-            Choice("half_normal", (FURTHER_SCALE * float(basis[at].norm()),)) for at in layout.further.values()
-        ]
+        defaults = [_default(kind, float(row.norm())) for kind, row in zip(layout.kinds, basis, strict=True)]
         sds = [choice or default for choice, default in zip(given, defaults, strict=True)]
         return _CovariancePrior.of(layout, basis, sds, lkj.values[0] if lkj else LKJ_ETA)
 
 
-def _working(layout: EffectLayout, basis: Tensor, factor: Tensor) -> Fields:
+def _default(kind: str, unit: float) -> Choice:
+    if kind == "coefficient":
+        return Choice("half_student_t", (SD_FREEDOM, unit))
+    return Choice("half_normal", (SPREAD_SCALE if kind == "log_variance" else FURTHER_SCALE * unit,))
+
+
+def _working(layout: EffectLayout | JoinedLayout, basis: Tensor, factor: Tensor) -> Fields:
     """From any factor (chains, varying, varying) of the covariance of `basis` times the effects that vary."""
     whole = torch.eye(layout.size, dtype=factor.dtype).repeat(len(factor), 1, 1)
     whole[:, : layout.varying, : layout.varying] = triangular_factor(torch.linalg.solve(basis, factor))
@@ -152,7 +156,7 @@ class _CovariancePrior(BlockPrior):
     `-sd_rate / variance` (a gamma prior on a precision) and a trace (the inverse Wishart).
     """
 
-    layout: EffectLayout
+    layout: EffectLayout | JoinedLayout
     basis: Tensor  # (varying, varying)
     sds: list[Choice]  # for each effect; an inverse Wishart for each that it covers
     eta: float  # of the LKJ prior
@@ -161,7 +165,7 @@ class _CovariancePrior(BlockPrior):
     wishart_root: Tensor | None  # (varying, varying): sqrt(wishart_scale) basis^-1
 
     @classmethod
-    def of(cls, layout: EffectLayout, basis: Tensor, sds: list[Choice], eta: float) -> _CovariancePrior:
+    def of(cls, layout: EffectLayout | JoinedLayout, basis: Tensor, sds: list[Choice], eta: float) -> _CovariancePrior:
         rate, variance_power, pivot_power, wishart = basis.new_zeros(4, len(sds))
         for index, choice in enumerate(sds):
             if choice.family == "inverse_wishart":

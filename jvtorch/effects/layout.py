@@ -1,9 +1,44 @@
 """Which effects a subject has, and where each lies on the last axis of a tensor of them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+POWERS = {"variance": 1.0, "sd": 0.5}  # of the variance
+FARTHEST_LOG = 60.0  # float32 holds its exponential
+
+
+class Latent(NamedTuple):
+    """A name that an outcome may read: a function of one of the latents, which are normal."""
+
+    place: int
+    link: str = ""  # one of `POWERS`, a kind of inertia, or none
+
+    def __call__(self, normal: Tensor) -> Tensor:
+        """Its value, from that latent's."""
+        if self.link in POWERS:
+            return (POWERS[self.link] * normal.clamp(-FARTHEST_LOG, FARTHEST_LOG)).exp()
+        return inertia_of(normal, self.link) if self.link else normal
+
+    def inverse(self, value: Tensor) -> Tensor:
+        """Undo it."""
+        if self.link in POWERS:
+            return value.log() / POWERS[self.link]
+        return inertia_link(value, self.link) if self.link else value
+
+
+class Layout(Protocol):
+    """What an outcome's predictor needs to know of the latents. See `EffectLayout`."""
+
+    @property
+    def latents(self) -> dict[str, Latent]: ...  # noqa: D102
+    @property
+    def linear(self) -> dict[str, int]: ...  # noqa: D102
+    @property
+    def log_variance(self) -> int: ...  # noqa: D102
+    def named(self, latents: Tensor) -> dict[str, Tensor]: ...  # noqa: D102
+    def further_named(self, effects: Sequence[Tensor]) -> dict[str, Tensor]: ...  # noqa: D102
 
 
 class EffectLayout(NamedTuple):
@@ -71,16 +106,35 @@ class EffectLayout(NamedTuple):
         """How many of the leading effects are correlated."""
         return {"all": self.varying, "coefficients": self.terms, "none": 0}[self.correlate]
 
+    @property
+    def kinds(self) -> list[str]:
+        """What each of `names` is."""
+        return (
+            ["coefficient"] * self.terms
+            + ["log_variance"] * self.random_variance
+            + ["inertia" if name == "inertia" else "slope" for name in self.further]
+        )
+
+    @property
+    def latents(self) -> dict[str, Latent]:
+        """Every latent name that varies by subject."""
+        found = {name: Latent(place) for name, place in self.linear.items() if self.terms}
+        if self.random_variance:
+            found |= {name: Latent(self.log_variance, name * (name in POWERS)) for name in (*POWERS, "log_variance")}
+        return found | {name: Latent(at, self.inertia * (name == "inertia")) for name, at in self.further.items()}
+
+    @property
+    def own_latents(self) -> dict[str, Latent]:
+        """The same: see `JoinedLayout`."""
+        return self.latents
+
     def named(self, latents: Tensor) -> dict[str, Tensor]:
-        """The value of every latent name that varies by subject."""
-        values, u = {name: latents[..., place] for name, place in self.linear.items()}, latents[..., self.log_variance]
-        values = (values if self.terms else {}) | (variance_names(u, u.exp()) if self.random_variance else {})
-        return values | self.further_named(latents.unbind(-1))
+        """Their values, from the latents (..., q + 2)."""
+        return {name: each(latents[..., each.place]) for name, each in self.latents.items()}
 
     def further_named(self, effects: Sequence[Tensor]) -> dict[str, Tensor]:
         """The values of `further`, from each effect's."""
-        values = {name: effects[place] for name, place in self.further.items()}
-        return values | ({"inertia": inertia_of(values["inertia"], self.inertia)} if self.inertia else {})
+        return {name: self.latents[name](effects[place]) for name, place in self.further.items()}
 
 
 def inertia_of(effect: Tensor, kind: str) -> Tensor:

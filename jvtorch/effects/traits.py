@@ -36,6 +36,21 @@ class Traits(NamedTuple):
     level_visits: Tensor | None = None  # (visits, q + w, subjects): weighted terms of b, and those of `between`
     doubts: Tensor | None = None  # (r, k, k)
 
+    @property
+    def markers(self) -> tuple[Traits, ...]:
+        """As `MarkerTraits` have them."""
+        return (self,)
+
+    @property
+    def shared(self) -> Traits:
+        """Those that shift the effects' means, which are the same for every marker."""
+        return Traits(self.scores, self.doubt, doubts=self.doubts)
+
+    @property
+    def of_level(self) -> Traits:
+        """The others."""
+        return self._replace(scores=None, doubt=None, doubts=None)
+
     def select(self, index: Tensor | slice) -> Traits:
         """Some of the subjects."""
         fields = (None if field is None else field[..., index].contiguous() for field in self[:-1])
@@ -76,3 +91,21 @@ class Traits(NamedTuple):
         )
         widening = ((terms * between.T.to(terms.dtype)[:, :, None]).sum(1, keepdim=True) / 2).exp() - 1
         return (random * widening).sum(0) + (0 if plain is None else plain)
+
+
+class MarkerTraits(NamedTuple):
+    """The `Traits` of each marker."""
+
+    markers: tuple[Traits, ...]
+
+    @property
+    def shared(self) -> Traits:
+        """See `Traits`."""
+        return next((each.shared for each in self.markers if each.scores is not None), Traits())
+
+    def select(self, index: Tensor | slice) -> MarkerTraits:
+        """Some of the subjects."""
+        return MarkerTraits(tuple(each.select(index) for each in self.markers))
+
+
+type AnyTraits = Traits | MarkerTraits

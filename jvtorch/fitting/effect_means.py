@@ -1,5 +1,7 @@
 """Freeze how the subject effects' means depend on covariates, and give any cohort's `Traits`."""
 
+from itertools import compress
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,9 +29,11 @@ def learn_shifts(
     if covariates is None:
         return Shifts((), zeros(0, 0), zeros(0, layout.size, 0), zeros(len(fixed_basis) + len(variance_basis), 0))
     root, size = torch.from_numpy(covariates.root), len(covariates.names)
+    used = [encoding.model.shifts_with(covariates.design.terms[term]) for term in covariates.design.owners[1:]]
     if encoding.model.effect_covariates is not None:
-        orthonormal_basis(root.T, list(range(size)), covariates.names, "effect_covariates")
-    columns = torch.from_numpy(covariates.whiten(cohort.effect_covariates.numpy()).scores) @ root.T
+        names = list(compress(covariates.names, used))
+        orthonormal_basis(root[used].T, list(range(len(names))), names, "effect_covariates")
+    columns = torch.from_numpy(covariates.whiten(cohort.effect_covariates.numpy()).scores) @ root.T * torch.tensor(used)
     of_variance = torch.cat([cohort.variance[:, : layout.random_variance], cohort.own_variance], 1)
     of_b, b_basis, b_carry = _free_pairs(cohort.fixed, fixed_basis, cohort.random, 1 / unit, columns, cohort.owner)
     of_u, u_basis, u_carry = _free_pairs(cohort.variance, variance_basis, of_variance, 1.0, columns, cohort.owner)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from jvtorch.density.renewed import PointsState
-from jvtorch.fitting.blueprint import Blueprint
+from jvtorch.fitting.composite import AnyBlueprint
 from jvtorch.fitting.options import Options
-from jvtorch.formulas.specification import Specification
+from jvtorch.formulas.composite import Model
 from jvtorch.inference.maximum import MaximumState
 from jvtorch.inference.sampler import SamplerState
 from jvtorch.inference.svi import VariationalState
@@ -23,7 +23,7 @@ type State = SamplerState | VariationalState | MaximumState
 class Checkpoint:
     """A run in progress, or at its end."""
 
-    blueprint: Blueprint
+    blueprint: AnyBlueprint
     fingerprint: dict[str, str]  # of the data, by column
     method: str
     seed: int
@@ -47,7 +47,7 @@ class Keeper:
         """Keep other processes from the checkpoint."""
         return nullcontext()
 
-    def load(self, model: Specification, fingerprint: dict[str, str], device: torch.device) -> Checkpoint | None:
+    def load(self, model: Model, fingerprint: dict[str, str], device: torch.device) -> Checkpoint | None:
         """The saved run, if there is one."""
         return None
 

@@ -1,6 +1,7 @@
 """Freeze a blueprint from a model's first data, by way of a quick fit of the marker alone."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from jvtorch.data.cohort import Centred, Cohort, Encoding
 from jvtorch.data.plausibility.variance import require_variance
 from jvtorch.density.renewed import posterior_of
 from jvtorch.effects.covariance import EffectCovariance
-from jvtorch.effects.layout import EffectLayout
+from jvtorch.effects.layout import EffectLayout, Layout
 from jvtorch.effects.traits import Traits
 from jvtorch.errors import InputError
 from jvtorch.fitting.blueprint import Blueprint
@@ -25,7 +26,7 @@ from jvtorch.integrals.collapsed import CollapsedIntegrator
 from jvtorch.integrals.points.integrator import PointsIntegrator
 from jvtorch.joint.parameters import JointParameters
 from jvtorch.joint.prior import Prior
-from jvtorch.joint.scaling import orthonormal_basis, population_design, recentring
+from jvtorch.joint.scaling import COLLINEAR, orthonormal_basis, population_design, recentring
 from jvtorch.joint.spread import population_spread
 from jvtorch.markers.between import BetweenVariance
 from jvtorch.markers.coefficients import MarkerCoefficients
@@ -40,7 +41,6 @@ from jvtorch.parameters.blocks import Affine, Population
 
 PILOT_SUBJECTS = 3000
 PILOT_VISITS, LEAST_PILOT_SUBJECTS = 4000, 300  # for points, which cost more
-MOST_CURVED_AXES = 4
 LONGEST_SAMPLED = 500  # visits
 
 
@@ -117,7 +117,8 @@ def _orthonormal(design: Design, matrix: Tensor, role: str) -> Tensor:
     return orthonormal_basis(matrix, sorted(range(len(degrees)), key=degrees.__getitem__), design.names, role)
 
 
-def _marker_blueprint(encoding: Encoding, cohort: Cohort) -> tuple[Blueprint, SufficientStatistics]:
+def marker_blueprint(encoding: Encoding, cohort: Cohort) -> tuple[Blueprint, SufficientStatistics]:
+    """Of the marker alone, with its reduced visits."""
     model = encoding.model
     require_variance(model, cohort)
     if not cohort.is_exact.any():
@@ -159,7 +160,7 @@ class MarkerMode(NamedTuple):
 
 def fit_marker(encoding: Encoding, cohort: Cohort, most_subjects: int) -> MarkerMode:
     """Find the marker model's mode, on up to `most_subjects` evenly spaced subjects."""
-    blueprint, statistics = _marker_blueprint(encoding, cohort)
+    blueprint, statistics = marker_blueprint(encoding, cohort)
     joint, integrator, measured = (
         blueprint.joint,
         blueprint.integrator(cohort, statistics),
@@ -175,27 +176,11 @@ def fit_marker(encoding: Encoding, cohort: Cohort, most_subjects: int) -> Marker
     )
 
 
-def prepare(
-    encoding: Encoding, cohort: Cohort, by_points: bool = False
-) -> tuple[Blueprint, CollapsedIntegrator | PointsIntegrator, Tensor]:
-    """The blueprint, its integrator for the cohort, and a position to start from."""
-    most_subjects = PILOT_SUBJECTS
-    if encoding.model.beyond_normal:
-        most_subjects = max(LEAST_PILOT_SUBJECTS, PILOT_VISITS * len(cohort.counts) // len(cohort.marker))
-    if encoding.covariates is None and (not encoding.model.beyond_normal or len(cohort.counts) <= most_subjects):
-        blueprint, statistics = _marker_blueprint(encoding, cohort)
-        return blueprint, blueprint.integrator(cohort, statistics, by_points), blueprint.joint.start()
-    pilot = fit_marker(encoding, cohort, most_subjects)
-    blueprint = pilot.blueprint.with_outcome(scale_outcome(pilot, cohort)) if encoding.covariates else pilot.blueprint
-    integrator = blueprint.integrator(cohort, pilot.statistics, by_points)
-    curved = integrator.model.kind().curved if isinstance(integrator, CollapsedIntegrator) else None
-    if curved and len(curved.axes) > MOST_CURVED_AXES:
-        raise InputError(
-            f"The outcome bends along {len(curved.axes)} of the subject's coefficients, and the limit is "
-            f"{MOST_CURVED_AXES}: each one multiplies the integral's work. Keep the curves that matter, or with a "
-            "nominal outcome use fewer coefficients."
-        )
-    return blueprint, integrator, torch.cat([pilot.position, blueprint.joint.outcome.start()])
+def pilot_size(encoding: Encoding, cohort: Cohort) -> int:
+    """How many subjects are enough to set the scales."""
+    if not encoding.model.beyond_normal:
+        return PILOT_SUBJECTS
+    return max(LEAST_PILOT_SUBJECTS, PILOT_VISITS * len(cohort.counts) // len(cohort.marker))
 
 
 def plain_outcome(
@@ -206,9 +191,16 @@ def plain_outcome(
     if not knots:
         centre, covariance, *_ = population_spread(joint, pilot, marker.traits(cohort))
         knots = choose_knots(encoding.model.outcome_terms, centre, covariance, joint.layout)
-    known = cohort.covariates[cohort.covariates.isfinite().all(1)].numpy()
+    return unscaled_outcome(encoding, joint.layout, cohort.covariates, family, knots)
+
+
+def unscaled_outcome(
+    encoding: Encoding, layout: Layout, covariates: Tensor, family: Family, knots: dict[str, list[float]]
+) -> OutcomeParameters:
+    """See `plain_outcome`. The `covariates` (rows, columns) give their own means and SDs."""
+    known = covariates[covariates.isfinite().all(1)].numpy()
     scaling = torch.from_numpy(np.stack([known.mean(0), np.where(np.ptp(known, axis=0) > 0, known.std(0), 0)]))
-    predictor = encoding.predictor(joint.layout, scaling, knots)
+    predictor = encoding.predictor(layout, scaling, knots)
     identity = torch.eye(family.predictors * len(predictor.names), dtype=torch.float64)
     return OutcomeParameters(family, identity, 0 * identity, identity.diagonal(), None, scaling, knots, predictor)
 
@@ -217,26 +209,34 @@ def scale_outcome(marker: MarkerMode, cohort: Cohort, knots: dict[str, list[floa
     """Orthonormalise the outcome's design over the pilot's population, observed columns first."""
     joint, pilot, known = marker.blueprint.joint, marker.population, cohort.observations.known
     plain = plain_outcome(marker.blueprint, cohort, pilot, marker.blueprint.encoding.learn_family(cohort), knots)
-    predictor, covariates, family = plain.predictor, plain.standardise(cohort.covariates), plain.family
+    predictor, covariates = plain.predictor, plain.standardise(cohort.covariates)
     assert predictor is not None
     centre, factor = joint.latents(pilot, joint.centre(pilot), Traits())[0], joint.latent_basis @ pilot.scale_tril[0]
-    has_curve = predictor.membership[[bool(part) for part in predictor.curves.parts]].any(0)
-    is_latent = has_curve | predictor.has_coefficients
-    moments = population_design(predictor, centre, factor, covariates[known].T)
-    basis = orthonormal_basis(moments, is_latent.argsort(stable=True).tolist(), list(predictor.names), "outcome")
-
-    # Draws of a subject's coefficients differ by what its marker leaves unknown.
     counts = cohort.counts[marker.sample]
     sample = marker.sample[counts <= counts.median().clamp(min=LONGEST_SAMPLED)]
-    few = marker.integrator.select(sample)
+    doubtful = predictor.design(doubtful_latents(marker, sample), covariates[sample])
+    scaled = orthonormalised(plain, population_design(predictor, centre, factor, covariates[known].T), doubtful)
+    return replace(scaled, recentring=recentring(joint, predictor, scaled.basis, centre, factor, covariates[known].T))
+
+
+def doubtful_latents(marker: MarkerMode, sample: Tensor) -> Tensor:
+    """Draws (draws, subjects, q + 2) that differ by what some subjects' markers leave unknown of their coefficients."""
+    joint, pilot, few = marker.blueprint.joint, marker.population, marker.integrator.select(sample)
     effects = torch.from_numpy(few.map_effects(lambda _, each: each[0].transpose(0, 1), pilot, 16, False))
-    latents = joint.latents(pilot, effects.transpose(0, 1)[None], few.traits)[0]
-    latents[..., joint.layout.log_variance] = centre[joint.layout.log_variance]
-    design = predictor.design(latents, covariates[sample]) @ basis
-    unknown = (design - design.mean(0)).flatten(0, 1)
-    basis, blur = (
-        torch.block_diag(*[each] * family.predictors) for each in (basis, unknown.T @ unknown / len(unknown))
-    )
-    tie = recentring(joint, predictor, basis, centre, factor, covariates[known].T)
-    scales = basis, family.precision * blur, is_latent.double().repeat(family.predictors), tie
-    return OutcomeParameters(family, *scales, plain.covariate_scaling, plain.knots, predictor)
+    latents = joint.latents(pilot, effects.transpose(0, 1)[None], few.traits.markers[0])[0]
+    latents[..., joint.layout.log_variance] = joint.centre(pilot)[0, joint.layout.log_variance]
+    return latents
+
+
+def orthonormalised(
+    plain: OutcomeParameters, rows: Tensor, doubtful: Tensor, least: float = COLLINEAR
+) -> OutcomeParameters:
+    """From rows whose Gram matrix is the design's second moment, and the design at `doubtful_latents`."""
+    predictor, copies = plain.predictor, plain.family.predictors
+    assert predictor is not None
+    has_curve = predictor.membership[[bool(part) for part in predictor.curves.parts]].any(0)
+    is_latent = has_curve | predictor.has_coefficients
+    basis = orthonormal_basis(rows, is_latent.argsort(stable=True).tolist(), list(predictor.names), "outcome", least)
+    unknown = ((doubtful - doubtful.mean(0)) @ basis).flatten(0, 1)
+    basis, blur = (torch.block_diag(*[each] * copies) for each in (basis, unknown.T @ unknown / len(unknown)))
+    return replace(plain, basis=basis, blur=plain.family.precision * blur, is_latent=is_latent.double().repeat(copies))

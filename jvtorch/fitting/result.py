@@ -1,7 +1,8 @@
 """What a fit found. Nothing here is about any one subject, so all of it can be saved and shared."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -9,14 +10,19 @@ import torch
 from torch import Tensor
 
 from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.data.composite import AnyCohort, AnyEncoding
 from jvtorch.effects.traits import Traits
 from jvtorch.fitting.blueprint import Blueprint
+from jvtorch.fitting.composite import AnyBlueprint, CompositeBlueprint
+from jvtorch.fitting.hazard_nodes import TOLERANCE
 from jvtorch.fitting.wald import Maximum
 from jvtorch.inference.diagnostics import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, chain_diagnostics
 from jvtorch.integrals.base import Integrator, Quadrature
+from jvtorch.joint.composite import PartPrior
 from jvtorch.joint.spread import Spread, population_spread
-from jvtorch.outcomes.parameters import OutcomePrior
-from jvtorch.parameters.blocks import Population
+from jvtorch.outcomes.parameters import OutcomeParameters, OutcomePrior
+from jvtorch.parameters.blocks import BlockPrior, Population
+from jvtorch.parameters.prefixes import prefixed
 
 PRIOR_SENSITIVITY = 0.75
 
@@ -37,10 +43,29 @@ class DataUsed:
     fingerprint: dict[str, str]  # a digest of each column as used
     subjects_left_out: dict[str, int] = field(default_factory=dict)  # altogether, by cause
     censored: int = 0  # visits
+    parts: tuple[DataUsed, ...] = ()  # of a composite model: each marker's counts, then each outcome's
 
     @classmethod
-    def count(cls, encoding: Encoding, cohort: Cohort, floored: int) -> DataUsed:
-        """Count a cohort."""
+    def count(cls, encoding: AnyEncoding, cohort: AnyCohort, floored: tuple[int, ...]) -> DataUsed:
+        """Count a cohort, of whose markers so many subjects are `floored`."""
+        parts = zip([*encoding.markers, *encoding.outcomes], [*cohort.markers, *cohort.outcomes], strict=True)
+        counted = [
+            cls._part(*part, own) for part, own in zip(parts, [*floored, *[0] * len(cohort.outcomes)], strict=True)
+        ]
+        first = replace(counted[0], fingerprint=cohort.tables.fingerprint())
+        if isinstance(encoding, Encoding):
+            return first
+        return replace(
+            first,
+            visits=int(cohort.counts.sum()),
+            without_visits=int((cohort.counts == 0).sum()),
+            with_outcome=int(cohort.outcome.isfinite().sum()),
+            date_columns=cohort.tables.date_columns,
+            parts=tuple(counted),
+        )
+
+    @classmethod
+    def _part(cls, encoding: Encoding, cohort: Cohort, floored: int) -> DataUsed:
         tables = cohort.tables
         missing = encoding.outcome_needs(tables).isna()
         first_cause = (missing & (missing.cumsum(axis=1) == 1)).sum()
@@ -54,7 +79,7 @@ class DataUsed:
             visits_left_out=tables.left_out,
             outcomes_left_out={f"missing {name}": int(count) for name, count in first_cause.items() if count},
             date_columns=tables.date_columns,
-            fingerprint=tables.fingerprint(),
+            fingerprint={},
             subjects_left_out=tables.subjects_left_out,
             censored=int((~cohort.is_exact).sum()),
         )
@@ -76,11 +101,21 @@ class RunRecord:
     pareto_k: float | None = None
 
 
+class OutcomeResult(NamedTuple):
+    """One outcome's part in a result."""
+
+    place: int
+    encoding: Encoding
+    block: OutcomeParameters
+    data: DataUsed
+    undetermined: Tensor  # (predictors, columns): the coefficients that have no interval, as under separation
+
+
 @dataclass(frozen=True)
-class Result:
+class Result[Kind: Blueprint | CompositeBlueprint = Any]:
     """Posterior draws in the user's units, with all that is needed to judge and to use them."""
 
-    blueprint: Blueprint
+    blueprint: Kind
     draws: Tensor  # (chains, draws, parameters)
     statistics: dict[str, Tensor]  # HMC's, each (chains, draws)
     data: DataUsed
@@ -94,13 +129,46 @@ class Result:
         return self.blueprint.names
 
     @cached_property
+    def markers(self) -> dict[str, Result[Blueprint]]:
+        """Each marker's columns, as a result of its own, by prefix."""
+        blueprint, found = self.blueprint, dict[str, Any]()
+        if not isinstance(blueprint, CompositeBlueprint):
+            return {"": cast(Result[Blueprint], self)}
+        for prefix, part, data in zip(
+            blueprint.encoding.model.markers, blueprint.markers, self.data.parts, strict=False
+        ):
+            own, whole = [self.names.index(prefixed(prefix, name)) for name in part.names], self.maximum
+            maximum = whole and replace(whole, table=whole.table[own], inside=whole.inside[own])
+            found[prefix] = Result(part, self.draws[..., own], {}, data, self.run, None, maximum)
+        return found
+
+    @cached_property
+    def outcomes(self) -> dict[str, OutcomeResult]:
+        """By prefix."""
+        blueprint, found = self.blueprint, {}
+        flat, counts = self.maximum.undetermined if self.maximum else [], self.data.parts[len(self.markers) :]
+        for index, (prefix, block) in enumerate(
+            zip(blueprint.encoding.model.outcomes, blueprint.joint.outcomes, strict=True)
+        ):
+            marks = [False] * block.family.hides_intercept + [
+                name in flat for name in blueprint.coefficient_names(index)
+            ]
+            undetermined = torch.tensor(marks, dtype=torch.bool).view(block.family.predictors, -1)
+            own = blueprint.encoding.outcomes[index], block, counts[index] if counts else self.data, undetermined
+            found[prefix] = OutcomeResult(index, *own)
+        return found
+
+    @cached_property
     def spread(self) -> Spread:
         """Of the subject effects over the whole population."""
-        return self.cohort_spread or population_spread(self.blueprint.joint, self.population(), Traits())
+        return self.cohort_spread or population_spread(self.blueprint.joint.markers[0], self.population(), Traits())
 
-    def integrator(self, cohort: Cohort) -> Integrator:
-        """For any cohort, with rules in g and b a little finer than the fit needed."""
-        integrator, rule = self.blueprint.integrator(cohort), self.run.rule
+    def integrator(self, cohort: Any, least_nodes: int = 0) -> Integrator:
+        """For any cohort, with rules in g and b a little finer than the fit needed. A hazard has `least_nodes`."""
+        blueprint: AnyBlueprint = self.blueprint
+        if isinstance(blueprint, CompositeBlueprint):
+            blueprint = replace(blueprint, hazard_nodes=max(least_nodes, blueprint.hazard_nodes))
+        integrator, rule = blueprint.integrator(cohort), self.run.rule
         if integrator.rule.by_points != rule.by_points:  # points that were only asked for
             return integrator
         return integrator._replace(rule=rule._replace(fineness=rule.fineness + 4 * (not rule.by_points)))
@@ -111,13 +179,6 @@ class Result:
         if count is not None and count < len(flat):
             flat = flat[torch.linspace(0, len(flat) - 1, count, dtype=torch.float64).long()]
         return self.blueprint.joint.restore(flat)
-
-    @property
-    def undetermined(self) -> Tensor:
-        """Which of `OutcomeParameters.coefficients`, (predictors, columns), have no interval, as under separation."""
-        flat, family = self.maximum.undetermined if self.maximum else [], self.blueprint.joint.outcome.family
-        marks = [False] * family.hides_intercept + [name in flat for name in self.blueprint.outcome_names]
-        return torch.tensor(marks, dtype=torch.bool).view(family.predictors, -1)
 
     @property
     def criteria(self) -> dict[str, float]:
@@ -150,6 +211,11 @@ class Result:
                 f"the integral over subjects is inexact even with {self.run.rule.nodes} points "
                 f"(error {self.run.quadrature_error:.2g}); "
                 "look for gross outliers in the marker, or for very vague priors"
+            )
+        if isinstance(self.blueprint, CompositeBlueprint) and not (self.blueprint.hazard_error or 0) <= TOLERANCE:
+            found.append(
+                f"the hazard's integral is inexact even with {self.blueprint.hazard_nodes} nodes (error "
+                f"{self.blueprint.hazard_error:.2g}); give a term that jumps in time as start and stop rows"
             )
         return found
 
@@ -192,11 +258,16 @@ class Result:
         with the log prior (Kallioinen et al. 2024). A coefficient is named if, per unit of log power, its mean
         moves by 3/4 of an SD or its variance by 3/4 of itself, where the prior alone would give 1.
         """
-        names = self.blueprint.outcome_names
-        if not names or self.maximum is not None:
+        if not self.outcomes or self.maximum is not None:
             return []
-        (prior,) = (each for each in self.blueprint.prior().blocks if isinstance(each, OutcomePrior))
-        log_prior = prior.coefficients.log_density(prior.centred(self.population()))
+        priors = self.blueprint.prior().blocks[-len(self.outcomes) :]
+        populations = self.blueprint.joint.outcome_populations(self.population())
+        return [name for own in enumerate(zip(priors, populations, strict=True)) for name in self._led(own[0], *own[1])]
+
+    def _led(self, index: int, prior: BlockPrior, population: Population) -> list[str]:
+        names, prior = self.blueprint.coefficient_names(index), prior.inner if isinstance(prior, PartPrior) else prior
+        assert isinstance(prior, OutcomePrior)
+        log_prior = prior.coefficients.log_density(prior.centred(population))
         effects = self.draws.flatten(0, 1)[:, list(map(self.names.index, names))]
         standard = (effects - effects.mean(0)) / effects.std(0)
         rates = (log_prior - log_prior.mean()) @ torch.stack([standard, standard.square()]) / len(standard)

@@ -13,27 +13,24 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.data.composite import AnyCohort, AnyEncoding
 from jvtorch.density.posterior import Density
 from jvtorch.density.renewed import PointsPosterior, posterior_of
-from jvtorch.effects.traits import Traits
-from jvtorch.fitting.blueprint import Blueprint
+from jvtorch.fitting.composite import AnyBlueprint, CompositeBlueprint
+from jvtorch.fitting.hazard_nodes import settle_nodes
 from jvtorch.fitting.keeper import Checkpoint, Keeper, State
 from jvtorch.fitting.options import Options
-from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.preparing import AnyIntegrator, prepare
 from jvtorch.fitting.result import DataUsed, Result, RunRecord
 from jvtorch.fitting.wald import Maximum, describe_maximum
 from jvtorch.inference.importance import draw_approximation
 from jvtorch.inference.maximum import QUADRATURE_MARGIN, MaximumState, nearby, run_maximum
-from jvtorch.inference.mode import find_mode, find_modes, head_start
+from jvtorch.inference.mode import Mode, find_mode, find_modes, head_start
 from jvtorch.inference.sampler import SamplerState, run_sampler, start_sampler
 from jvtorch.inference.svi import STAGE_STEPS, VariationalState, run_svi, start_svi
-from jvtorch.integrals.collapsed import CollapsedIntegrator
-from jvtorch.integrals.points.integrator import PointsIntegrator
-from jvtorch.joint.parameters import JointParameters
-from jvtorch.joint.spread import population_spread
+from jvtorch.joint.composite import Joint
 from jvtorch.runtime.devices import choose_device, isolated
-from jvtorch.runtime.tensors import list_tensors
+from jvtorch.runtime.tensors import to_device
 
 LEAST_CHAINS, MOST_CHAINS = 8, 64
 CHEAP_CHAIN_POINTS = 16_000  # up to here, twice the chains take under 1.5 times as long on a CPU
@@ -43,7 +40,7 @@ COMPILE_FROM = {"hmc": 750, "svi": 2000, "ml": 20_000}
 
 
 @isolated()
-def fit_cohort(encoding: Encoding, cohort: Cohort, keeper: Keeper) -> tuple[Result, Cohort]:
+def fit_cohort(encoding: AnyEncoding, cohort: Any, keeper: Keeper) -> tuple[Result, AnyCohort]:
     """Start or resume a run, by the keeper's options."""
     model, device = encoding.model, choose_device(keeper.options.device)
     with keeper.locked():
@@ -56,16 +53,16 @@ def fit_cohort(encoding: Encoding, cohort: Cohort, keeper: Keeper) -> tuple[Resu
 
 
 @isolated()
-def fit_frozen(blueprint: Blueprint, cohort: Cohort, options: Options) -> Result:
+def fit_frozen(blueprint: AnyBlueprint, cohort: Any, options: Options) -> Result:
     """Fit a cohort under the units, knots and priors of another."""
     integrator = blueprint.integrator(cohort, by_points=options.points is not None)
     return _run(blueprint, cohort, integrator, blueprint.joint.start(), Keeper(options))
 
 
 def _run(
-    blueprint: Blueprint,
-    cohort: Cohort,
-    integrator: CollapsedIntegrator | PointsIntegrator,
+    blueprint: AnyBlueprint,
+    cohort: Any,
+    integrator: AnyIntegrator,
     origin: Checkpoint | Tensor,
     keeper: Keeper,
 ) -> Result:
@@ -84,43 +81,56 @@ def _run(
         announce(f"Resuming from {options.checkpoint}.")
     else:
         seed = secrets.randbits(32) if options.seed is None else options.seed
-        modes, state = _start(posterior, origin.to(device), options, generator.manual_seed(seed))
+        found = _search(posterior, origin.to(device), options, seed)
+        if (
+            isinstance(blueprint, CompositeBlueprint)
+            and blueprint.hazard_error is None
+            and blueprint.encoding.model.competing
+        ):
+            near = to_device(
+                posterior.joint.constrain(nearby(posterior, found[0].approximation))[0], torch.device("cpu")
+            )
+            coarse, blueprint = blueprint, settle_nodes(blueprint, cohort, near, options.method == "ml")
+            if blueprint.hazard_nodes != coarse.hazard_nodes:
+                return _run(blueprint, cohort, blueprint.integrator(cohort), found[0].approximation.centre, keeper)
+        modes, state = len(found), _first_state(posterior, found, options, generator.manual_seed(seed))
 
-    run = _Run(blueprint, data, blueprint.traits(cohort), posterior, generator, options, seed, modes, state)
+    run = _Run(blueprint, data, cohort, posterior, generator, options, seed, modes, state)
     title, pause = f"{options.method.upper()} on {device}", 0.2 if sys.stderr.isatty() else 2
     with tqdm(desc=title, disable=not options.progress, unit=" steps", dynamic_ncols=True, mininterval=pause) as bar:
         return run.finish(partial(keeper.drive, snapshot=run.snapshot), bar)
 
 
-def _start(posterior: Density, position: Tensor, options: Options, generator: torch.Generator) -> tuple[int, State]:
-    """The number of modes, and the method's first state."""
+def _search(posterior: Density, position: Tensor, options: Options, seed: int) -> list[Mode]:
+    """The modes, the heaviest first."""
     if isinstance(posterior, PointsPosterior):
-        posterior.state.seed, posterior.state.is_pinned = generator.initial_seed(), options.points is not None
+        posterior.state.seed, posterior.state.is_pinned = seed, options.points is not None
         posterior.likelihood.use_rule(
             posterior.likelihood.rule._replace(nodes=options.points or posterior.likelihood.rule.nodes)
         )
-    modes = (
-        [find_mode(posterior, head_start(posterior, position))]
-        if options.method == "ml"
-        else find_modes(posterior, position)
-    )
+    if options.method == "ml":
+        return [find_mode(posterior, head_start(posterior, position))]
+    return find_modes(posterior, position)
+
+
+def _first_state(posterior: Density, modes: list[Mode], options: Options, generator: torch.Generator) -> State:
     if isinstance(posterior, PointsPosterior) and options.method != "hmc":
         posterior.refine(nearby(posterior, modes[0].approximation), QUADRATURE_MARGIN if options.method == "ml" else 1)
         modes[0] = find_mode(posterior, *modes[0].approximation)
     if options.method == "ml":
-        return 1, MaximumState(modes[0].approximation)
+        return MaximumState(modes[0].approximation)
     if options.method == "svi":
-        return len(modes), start_svi(posterior, modes[0].approximation, generator)
-    return len(modes), start_sampler(posterior, modes, options.chains or _default_chains(posterior), generator)
+        return start_svi(posterior, modes[0].approximation, generator)
+    return start_sampler(posterior, modes, options.chains or _default_chains(posterior), generator)
 
 
 @dataclass(frozen=True)
 class _Run:
     """A run that has started."""
 
-    blueprint: Blueprint
+    blueprint: AnyBlueprint
     data: DataUsed
-    traits: Traits
+    cohort: Any  # of the blueprint's kind
     posterior: Density
     generator: torch.Generator
     options: Options
@@ -152,9 +162,7 @@ class _Run:
     def _result(
         self, draws: Tensor, statistics: dict[str, Tensor], record: RunRecord, maximum: Maximum | None = None
     ) -> Result:
-        joint, spread = self.blueprint.joint, None
-        if list_tensors(self.traits):
-            spread = population_spread(joint, joint.restore(draws.flatten(0, 1)), self.traits)
+        spread = self.blueprint.spread(self.cohort, self.blueprint.joint.restore(draws.flatten(0, 1)))
         return Result(self.blueprint, draws, statistics, self.data, record, spread, maximum)
 
     def finish(self, drive: Callable[..., None], bar: tqdm) -> Result:
@@ -198,7 +206,7 @@ def _restore(saved: Checkpoint, posterior: Density, generator: torch.Generator) 
         generator.manual_seed(int(np.random.SeedSequence(saved.generator.tolist()).generate_state(1)[0]))
 
 
-def _report(joint: JointParameters, position: Tensor) -> np.ndarray:
+def _report(joint: Joint, position: Tensor) -> np.ndarray:
     """Positions (chains, draws, dimension) as parameters in the user's units."""
     return joint.report(joint.constrain(position.flatten(0, 1))[0]).view(position.shape).cpu().numpy()
 

@@ -1,12 +1,16 @@
 """A cohort in working units, as each integrator takes it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from jvtorch.data.cohort import Cohort
+from jvtorch.data.composite import AnyCohort
 from jvtorch.effects.traits import Traits
 from jvtorch.fitting.covariance_design import grid_slots, visit_gaps
 from jvtorch.formulas.specification import Specification
@@ -14,11 +18,15 @@ from jvtorch.integrals.collapsed import CollapsedIntegrator
 from jvtorch.integrals.collapsed_model import CollapsedModel, Subjects
 from jvtorch.integrals.points.integrator import PointsIntegrator
 from jvtorch.integrals.points.lattice import scramble
-from jvtorch.integrals.points.model import PointsModel, PointSubjects, VisitTerms
+from jvtorch.integrals.points.model import PointsModel
+from jvtorch.integrals.points.subjects import MarkerSubjects, OutcomeSubjects, PointSubjects, Span, VisitTerms
+from jvtorch.joint.composite import Joint
 from jvtorch.joint.parameters import JointParameters
 from jvtorch.markers.reduction import Floor, SufficientStatistics
-from jvtorch.markers.series import Rows, Triangles
+from jvtorch.markers.series import Rows
 from jvtorch.markers.visits import Instrument
+from jvtorch.outcomes.parameters import OutcomeParameters
+from jvtorch.outcomes.survival.causes import FollowUp
 
 
 class WorkingVisits(NamedTuple):
@@ -49,22 +57,44 @@ def collapsed_integrator(
     if not joint.layout.random_variance:  # one subject cannot pull a shared variance to zero
         least, floored = 0 * least, 0
     keeps_rows = joint.residuals.size or cohort.variance.shape[1] > 1
-    subjects = _subjects(
-        joint, cohort, _rows(joint, model, cohort) if keeps_rows else statistics.triangles, least, traits
-    )
+    series = _rows(joint, model, cohort) if keeps_rows else statistics.triangles
+    subjects = Subjects(series, cohort.counts.double(), least, *_outcome(joint.outcome, cohort), traits)
     return CollapsedIntegrator(
-        CollapsedModel(joint, None if keeps_rows else statistics.within_basis), subjects, floored
+        CollapsedModel(joint, None if keeps_rows else statistics.within_basis), subjects, (floored,)
     )
+
+
+class PointMarker(NamedTuple):
+    """One marker, as the points take it."""
+
+    subjects: MarkerSubjects
+    keys: Tensor  # (subjects,): a hash of each one's values
+    floored: int
 
 
 def points_integrator(
+    joint: Joint,
+    cohort: AnyCohort,
+    markers: Sequence[PointMarker],
+    traits: Traits,
+    hazards: dict[tuple[int, ...], FollowUp[Span]],
+) -> PointsIntegrator:
+    """For any model. `hazards` are those that are integrated over nodes, by the places of the causes."""
+    subjects, keys, floored = zip(*markers, strict=True)
+    outcomes = tuple(map(_outcome, joint.outcomes, cohort.outcomes, strict=True))
+    key = reduce(lambda earlier, own: scramble(earlier) + own, keys)
+    everyone = PointSubjects(subjects, outcomes, tuple(hazards.values()), traits.shared, key, torch.arange(len(key)))
+    return PointsIntegrator(PointsModel(joint, tuple(hazards)), everyone, floored)
+
+
+def point_marker(
     joint: JointParameters,
     model: Specification,
     cohort: Cohort,
     traits: Traits,
     statistics: SufficientStatistics,
     floor: Floor,
-) -> PointsIntegrator:
+) -> PointMarker:
     """For any marker."""
     unit, layout = joint.marker.unit, joint.layout
     reading, has_intervals = (
@@ -88,19 +118,28 @@ def points_integrator(
         None if reading.extent is None else reading.extent / (unit if has_intervals else 1),
     )
     keys = cohort.counts.index_add(0, cohort.owner, scramble((cohort.marker + 0.0).view(torch.int64)))
-    common = _subjects(joint, cohort, _rows(joint, model, replace(cohort, marker=reading.plain)), least, traits)
-    return PointsIntegrator(PointsModel(joint), PointSubjects(common, terms, keys, torch.arange(len(keys))), floored)
+    keeps_rows = model.beyond_normal or joint.residuals.size or cohort.variance.shape[1] > 1
+    rows = _rows(joint, model, replace(cohort, marker=reading.plain)) if keeps_rows else _reduced_rows(statistics)
+    return PointMarker(MarkerSubjects(rows, terms, cohort.counts.double(), least, traits.of_level), keys, floored)
 
 
-def _subjects(
-    joint: JointParameters, cohort: Cohort, series: Triangles | Rows, floor: Tensor, traits: Traits
-) -> Subjects:
-    outcome, seen = joint.outcome, cohort.observations
-    observed, covariates = (
-        outcome.family.observe(seen.harmless()),
-        outcome.standardise(cohort.covariates).T.contiguous(),
+def _outcome(outcome: OutcomeParameters, cohort: Cohort) -> OutcomeSubjects:
+    seen, covariates = cohort.observations, outcome.standardise(cohort.covariates).T.contiguous()
+    return OutcomeSubjects(outcome.family.observe(seen.harmless()), seen.known.double(), covariates)
+
+
+def _reduced_rows(statistics: SufficientStatistics) -> Rows:
+    """A few rows with the likelihood of all a subject's visits, once each counts for its share of them."""
+    (random, reached, leftover), visits = statistics.triangles, statistics.counts
+    leftover = torch.cat([statistics.within_basis @ leftover[:-1].flatten(1), leftover[-1].view(1, -1)])
+    fixed = torch.cat([reached, leftover.view(len(reached), -1, len(visits))], 1).permute(2, 1, 0)
+    size = fixed.shape[1]
+    random, scale = (
+        pad(random.permute(2, 0, 1), (0, 0, 0, size - len(random))),
+        (size / visits.clamp(min=1).double()) ** 0.5,
     )
-    return Subjects(series, cohort.counts.double(), floor, observed, seen.known.double(), covariates, traits)
+    random, fixed = ((each * scale[:, None, None]).flatten(0, 1) for each in (random, fixed))
+    return Rows(random, fixed, None, None, None, size * torch.arange(len(visits)), size * (visits > 0))
 
 
 def _rows(joint: JointParameters, model: Specification, cohort: Cohort) -> Rows:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from jvtorch.density.posterior import Density
 from jvtorch.inference.target import Gaussian
-from jvtorch.joint.parameters import JointParameters
-from jvtorch.parameters.blocks import CORRELATION, Parameter, Population
+from jvtorch.joint.composite import Joint
+from jvtorch.parameters.blocks import CORRELATION, Fields, Parameter, Population
 from jvtorch.parameters.normal_rules import sobol_normals
 from jvtorch.parameters.priors import group_of
 from jvtorch.runtime.tensors import map_tensors
@@ -65,8 +65,8 @@ def describe_maximum(
     for block in blocks:
         at_limit[block] |= held[block] & (len(block) == 1)
     undetermined = ~at_limit & ~(spread(values, flat) <= se)
-    if _is_separated(target, found.centre):
-        undetermined |= torch.tensor([group_of(name) == "outcome" for name in names])
+    for block, is_so in zip(reversed(blocks), reversed(_separated(target, found.centre)), strict=False):
+        undetermined[block] |= is_so & torch.tensor([group_of(names[place]) == "outcome" for place in block])
     table = torch.cat([estimate, se[None], linked(torch.cat([centre - reach, centre + reach]), 1)]).T
     table[at_limit | undetermined, 1:] = torch.nan
 
@@ -84,29 +84,40 @@ def describe_maximum(
     return maximum, joint.report(_draw(joint, position, root, draws))
 
 
-def _is_separated(target: Density, position: Tensor) -> bool:
-    """Whether the outcome's coefficients are huge, and could all be larger still. Curvature can miss that ridge."""
+def _coefficients(population: Population) -> Fields:
+    """Those of each outcome."""
+    return {name: each for name, each in population.fields().items() if name.endswith("outcome") and each.shape[1]}
+
+
+def _separated(target: Density, position: Tensor) -> list[bool]:
+    """Whether each outcome's coefficients are huge, and could all be larger still. Curvature can miss that ridge."""
     population = target.joint.constrain(position[None])[0]
-    if population.outcome.norm() < HUGE_OUTCOME:
-        return False
-    tripled = population._replace(outcome=3 * population.outcome)
-    return bool(target.likelihood(population) - target.likelihood(tripled) < NORMAL_QUANTILE**2 / 2)
+
+    def loss(name: str, values: Tensor) -> float:
+        return float(
+            target.likelihood(population) - target.likelihood(Population.of(population.fields() | {name: values}))
+        )
+
+    return [
+        bool(each.norm() >= HUGE_OUTCOME) and loss(name, 3 * each) < NORMAL_QUANTILE**2 / 2
+        for name, each in _coefficients(population).items()
+    ]
 
 
-def _draw(joint: JointParameters, position: Tensor, root: Tensor, count: int) -> Population:
+def _draw(joint: Joint, position: Tensor, root: Tensor, count: int) -> Population:
     """Mirrored normal draws, so that a contrast's median is its estimate and its interval is Wald's."""
     noise = sobol_normals(max(count + count % 2, 4 * len(position)), root.shape[1])
     steps = noise[torch.randperm(len(noise), generator=torch.Generator().manual_seed(0))] @ root.T
-    outcome = [joint.constrain(position + size * steps)[0].outcome for size in (0, 1e-4, -1e-4)]
+    at, above, below = (_coefficients(joint.constrain(position + size * steps)[0]) for size in (0, 1e-4, -1e-4))
     # Near zero a spread is better known than its log, whose normal draws would reach absurd sizes.
     drawn = position + steps.where((_outward(joint, 0 * position) == 0) | (steps < 1), 1 + steps.abs().log())
     population = joint.constrain(_inside(joint, drawn))[0]
-    return population._replace(outcome=outcome[0] + (outcome[1] - outcome[2]) / 2e-4)
+    return Population.of(population.fields() | {name: at[name] + (above[name] - below[name]) / 2e-4 for name in at})
 
 
-def _outward(joint: JointParameters, position: Tensor) -> Tensor:
+def _outward(joint: Joint, position: Tensor) -> Tensor:
     return torch.cat([block.outward(free) for block, free in joint.split(position)], -1)
 
 
-def _inside(joint: JointParameters, positions: Tensor) -> Tensor:
+def _inside(joint: Joint, positions: Tensor) -> Tensor:
     return torch.cat([block.inside(free) for block, free in joint.split(positions)], -1)

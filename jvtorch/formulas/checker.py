@@ -5,7 +5,7 @@ import math
 
 from jvtorch.errors import InputError, unknown
 from jvtorch.formulas.conditions import lacks_brackets
-from jvtorch.formulas.terms import ARRAY_FUNCTIONS, BASES, PICKERS, SIZE_SETTINGS, TRANSFORMS, is_text_literal
+from jvtorch.formulas.terms import ARRAY_FUNCTIONS, BASES, COURSES, PICKERS, SIZE_SETTINGS, TRANSFORMS, is_text_literal
 from jvtorch.habits import foreign_punctuation
 
 CONTRASTS = ("treatment", "sum", "helmert", "diff", "poly")
@@ -72,8 +72,12 @@ class Checker:
             if len(node.args) != arity or node.keywords:
                 raise InputError(f"In {self.text!r}, {name}() takes {arity} unnamed argument{'s' * (arity > 1)}.")
             return ast.Call(ast.Name(name), [self.value(argument) for argument in node.args], [])
+        if name in COURSES:
+            if len(node.args) != 1 or node.keywords or not isinstance(node.args[0], ast.Name | ast.Attribute):
+                raise InputError(f"In {self.text!r}, {name}() takes a marker's name, or a lone marker's column.")
+            return ast.Name(f"{name}({self.column(node.args[0])})")
         if name not in TRANSFORMS + PICKERS:
-            raise unknown("function in a formula:", name, ARRAY_FUNCTIONS + TRANSFORMS + PICKERS)
+            raise unknown("function in a formula:", name, ARRAY_FUNCTIONS + TRANSFORMS + PICKERS + COURSES)
         if not node.args:
             raise InputError(f"In {self.text!r}, {name}() needs a column as its first argument.")
         first = self.value(node.args[0])

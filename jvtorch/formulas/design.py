@@ -37,6 +37,7 @@ from jvtorch.values import columns
 from jvtorch.values.knots import BOUND_STEPS, anonymous_quantiles, spline
 
 MAX_COLUMNS = 500
+EDGE_STEP = 1e-6
 
 
 def knot_probabilities(count: int) -> np.ndarray:
@@ -82,7 +83,9 @@ def _rcs(
 CONTEXT = {name: getattr(np, name) for name in ARRAY_FUNCTIONS}
 
 
-def _bind_transforms(tree: ast.expr, states: dict[str, Any], subjects: pd.Index, context: dict[str, Any]) -> None:
+def _bind_transforms(
+    tree: ast.expr, states: dict[str, Any], subjects: pd.Index, context: dict[str, Any], extend: bool
+) -> None:
     """Point each call that learns from the data at a function, added to `context`, that holds its state.
 
     A state goes by the code of its call. formulaic would give it to only one of two equal calls in an expression.
@@ -93,8 +96,21 @@ def _bind_transforms(tree: ast.expr, states: dict[str, Any], subjects: pd.Index,
             function: Any = TRANSFORMS.get(name)
             if name == "rcs" or name in BOUND_STEPS:
                 function = partial(_rcs if name == "rcs" else partial(spline, name), subjects=subjects)
+            if name == "bs" and extend and state:
+                function = partial(_extended, function)
             node.func = ast.Name(f"learned_{list(states).index(code)}_")
             context[node.func.id] = partial(function, _state=state)
+
+
+def _extended(function: Any, x: Any, *settings: Any, _state: dict[str, Any], **named: Any) -> dict[Any, np.ndarray]:
+    """A learned bs(), as a straight line beyond its bounds."""
+    values, low, high = np.asarray(x, float), _state["lower_bound"], _state["upper_bound"]
+    inside = values.clip(low, high)
+    step = EDGE_STEP * (high - low)
+    at, near = (
+        function(each, *settings, _state=_state, **named) for each in (inside, inside - step * np.sign(values - inside))
+    )
+    return {key: at[key] + (at[key] - near[key]) * np.abs(values - inside) / step for key in at}
 
 
 def spline_argument(factor: Factor) -> str:
@@ -165,8 +181,8 @@ class Design:
             return max([1, *(size for size in sizes if isinstance(size, int))])
         return max(1, *(len(self.levels.get(name, ())) - 1 for name in factor.variables))
 
-    def matrix(self, frame: pd.DataFrame) -> np.ndarray:
-        """The design (rows, columns) for a tidy frame without missing values."""
+    def matrix(self, frame: pd.DataFrame, extend: bool = False) -> np.ndarray:
+        """The design (rows, columns) for a tidy frame without missing values. `extend` lets bs() pass its bounds."""
         if len(frame) == 0 or not self.terms:
             return np.zeros((len(frame), len(self.names)))
         data: dict[str, Any] = {}
@@ -174,7 +190,7 @@ class Design:
         keys = {text: ast.unparse(tree) for text, tree in trees.items()}
         states, context = copy.deepcopy(self.transform_state), CONTEXT | logic_functions(is_learning=not self.names)
         for tree in trees.values():
-            _bind_transforms(tree, states, frame.index, context)
+            _bind_transforms(tree, states, frame.index, context, extend)
         codes = {text: ast.unparse(NumericConditions().visit(tree)) for text, tree in trees.items()}
         terms = [
             parsed.Term([parsed.Factor(codes[factor.text], eval_method="python") for factor in term] or [_ONE])

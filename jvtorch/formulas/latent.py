@@ -1,6 +1,7 @@
 """The outcome formula's terms in a subject's own effects."""
 
 import ast
+import copy
 import itertools
 from dataclasses import dataclass
 
@@ -8,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jvtorch.effects.layout import EffectLayout
+from jvtorch.effects.layout import POWERS, EffectLayout, Layout
 from jvtorch.errors import InputError
 from jvtorch.formulas.design import Design, check_knots, check_knots_reach, knot_probabilities, spline_argument
-from jvtorch.formulas.terms import VARIANCE_NAMES, Factor, Term, is_latent, variables
+from jvtorch.formulas.terms import VARIANCE_NAMES, Factor, Term, is_latent, variable_nodes, variables
 from jvtorch.outcomes.expressions import evaluate
 from jvtorch.outcomes.predictor import CurveFactor, Curves, Predictor
 
@@ -98,7 +99,11 @@ def _degree(node: ast.expr) -> float:
 
 
 def _expression(factor: Factor) -> str:
-    return spline_argument(factor) if factor.function == "rcs" else ast.unparse(factor.tree)
+    """For `evaluate`."""
+    tree = copy.deepcopy(factor.tree.args[0] if factor.function == "rcs" else factor.tree)  # type: ignore[attr-defined]
+    for node in variable_nodes(tree):
+        node.id = node.id if node.id.isidentifier() else repr(node.id)
+    return ast.unparse(tree)
 
 
 def knot_setting(factor: Factor) -> int | list[float]:
@@ -121,27 +126,33 @@ def choose_knots(terms: list[Term], centre: Tensor, covariance: Tensor, layout: 
     root = torch.linalg.qr(scale[order].T).R.T
     root = root * torch.where(root.diagonal() < 0, -1, 1)
     deviations = (torch.special.ndtri(uniforms + 0.5 / SAMPLE_POINTS) @ root.T)[:, order.argsort()]
+    return knots_over(terms, centre, deviations, layout)
+
+
+def knots_over(terms: list[Term], centre: Tensor, deviations: Tensor, layout: Layout) -> dict[str, list[float]]:
+    """`choose_knots`, over a sample (size, latents) of deviations from `centre`."""
     sample, widened = (layout.named(centre + width * deviations) for width in (1, 2))
-    knots, offered = {}, ", ".join(layout.linear | layout.further)
+    variances = {each.place for each in layout.latents.values() if each.link in POWERS}
+    reached = widened | {name: sample[name] for name in sample if layout.latents[name].place in variances}
+    knots, offered = {}, ", ".join(name for name, each in layout.latents.items() if each.place not in variances)
     for factor in (factor for term in terms for factor in term if is_latent_factor(factor)):
         for name in factor.variables:
             if name not in sample:
                 raise InputError(f"The outcome uses {name}, but the random terms give only {offered}.")
         values = evaluate(_expression(factor), sample).numpy()
-        reached = widened | {name: sample[name] for name in VARIANCE_NAMES if name in sample}
         if not evaluate(_expression(factor), reached).isfinite().all() or _divides_by_zero(factor, reached):
             raise InputError(f"{factor.text} is not a finite number at every value that subjects may have.")
         if factor.function == "rcs":
             setting = knot_setting(factor)
             chosen = np.quantile(values, knot_probabilities(setting)).tolist() if isinstance(setting, int) else setting
             low, high = np.quantile(values, [0.005, 0.995])
-            check_knots_reach(chosen, low, high, _expression(factor))
+            check_knots_reach(chosen, low, high, spline_argument(factor))
             knots[factor.text] = [float(knot) for knot in chosen]
     return knots
 
 
 def _divides_by_zero(factor: Factor, values: dict[str, Tensor]) -> bool:
-    for node in ast.walk(factor.tree):
+    for node in ast.walk(ast.parse(_expression(factor))):
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div | ast.Pow):
             left, right = (torch.as_tensor(evaluate(ast.unparse(side), values)) for side in (node.left, node.right))
             divisor = right if isinstance(node.op, ast.Div) else left if right.min() < 0 else right.new_ones(())
@@ -169,19 +180,19 @@ def _options(
         return [_Option(factor.text, loadings=torch.cat([values[:1], values[1:] - values[0]]))]
     if factor.function != "rcs":
         return [_Option(factor.text, (expression, "", 0))]
-    places = knots[factor.text]
+    places, name = knots[factor.text], spline_argument(factor)
     bends = [
-        _Option(expression + "'" * (index + 1), (expression, factor.text, index), None, (places[-1] - places[0]) ** 3)
+        _Option(name + "'" * (index + 1), (expression, factor.text, index), None, (places[-1] - places[0]) ** 3)
         for index in range(len(places) - 2)
     ]
-    return [_Option(expression, (expression, "", 0)), *bends]
+    return [_Option(name, (expression, "", 0)), *bends]
 
 
 def build_predictor(
     terms: list[Term],
     design: Design,
     scaling: Tensor,
-    layout: EffectLayout,
+    layout: Layout,
     knots: dict[str, list[float]],
     own_level: bool,
 ) -> Predictor:

@@ -7,11 +7,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from jvtorch.errors import InputError, require_known
 from jvtorch.formulas.syntax import parse_equation, parse_terms
-from jvtorch.formulas.terms import PICK, VARIANCE_NAMES, Factor, Term, is_latent, source_column, variables
+from jvtorch.formulas.terms import COURSE, PICK, VARIANCE_NAMES, Factor, Term, is_latent, source_column, variables
 from jvtorch.markers.table import DISTRIBUTIONS
 from jvtorch.outcomes.base import Family
 from jvtorch.outcomes.table import FAMILIES
@@ -71,7 +71,8 @@ class Specification:
         on_the_right += [*self.effect_terms, *self.own_variance_terms, *self.between_terms]
         for factor in [self.marker_response, *(factor for term in on_the_right for factor in term)]:
             if factor.arguments:
-                place = "the left side" if factor.function == "Surv" else "a term of its own on the right side"
+                is_left = factor.function in ("Surv", "Interval")
+                place = "the left side" if is_left else "a term of its own on the right side"
                 raise InputError(f"{factor.text} belongs in `outcome`, as {place}.")
         if self.outcome is not None:
             self._check_outcome()
@@ -91,8 +92,14 @@ class Specification:
         picks = any(PICK.fullmatch(name) for name in self.subject_variables)
         if not self.time and (self.until is not None or picks):
             raise InputError("`until`, first() and last() need the model's `time` column.")
-        named = [*self.visit_variables, *map(source_column, self.subject_variables)]
-        require_known("column in `reference`:", self.reference, named)
+        for name in filter(COURSE.fullmatch, self.visit_variables):
+            raise InputError(f"{name} belongs in the formula of a survival outcome.")
+        require_known("column in `reference`:", self.reference, self.referable)
+
+    @property
+    def referable(self) -> list[str]:
+        """The columns that may have a reference level."""
+        return [*self.visit_variables, *map(source_column, self.subject_variables)]
 
     def _check_marker(self) -> None:
         require_known("distribution", [self.distribution], DISTRIBUTIONS)
@@ -125,7 +132,7 @@ class Specification:
         assert left is not None
         if left.function == "Surv" and self.family == "binary":
             object.__setattr__(self, "family", "survival")
-        if (left.function == "Surv") != ("Surv" in self.family_type.takes) or left.function == "offset":
+        if (left.function == "Surv") != ("Surv" in self.family_type.takes) or left.function in ("offset", "strata"):
             raise InputError(
                 f"family={self.family!r} does not go with the outcome {left.text}. A survival outcome, and no other, "
                 "is written Surv(time, event) or Surv(entry, time, event)."
@@ -151,16 +158,50 @@ class Specification:
             object.__setattr__(self, "levels", list(map(label, self.levels)))
         for name in filter(self.is_latent, [*left.variables, *variables([tuple(self.offsets)])]):
             raise InputError(f"{name} is the subject's own effect, so it can only be a predictor.")
+        self._check_latents()
+
+    def _check_latents(self) -> None:
         for name in filter(is_latent, variables(self.outcome_terms)):
-            if name in VARIANCE_NAMES and not self.random_variance:
-                raise InputError(f"The outcome uses {name}, but with random_variance=False all subjects have the same.")
-            if name not in VARIANCE_NAMES and not self.random_terms:
-                raise InputError(f"The outcome uses {name}, but with random='0' subjects have no coefficients.")
+            self.require_effect(name, name)
+
+    def require_effect(self, own_name: str, written: str) -> None:
+        """Refuse a latent name whose kind of effect this marker's subjects lack."""
+        if own_name in VARIANCE_NAMES and not self.random_variance:
+            raise InputError(f"The outcome uses {written}, but with random_variance=False all subjects have the same.")
+        if own_name not in VARIANCE_NAMES and not self.random_terms:
+            raise InputError(f"The outcome uses {written}, but with random='0' subjects have no coefficients.")
 
     def is_latent(self, name: str) -> bool:
         """Whether a name in the outcome formula is a subject's own effect. u1 and inertia need their option."""
         is_slope = bool(self.own_variance_terms) and re.fullmatch(r"u[1-9]\d?", name) is not None
         return is_latent(name) or is_slope or (self.random_inertia and name == "inertia")
+
+    def _is_further(self, name: str) -> bool:
+        return self.is_latent(name) and not is_latent(name)
+
+    def shifts_with(self, term: Term) -> bool:
+        """Whether the means of this marker's effects depend on one of `effect_terms`."""
+        return True
+
+    @property
+    def markers(self) -> dict[str, Specification]:
+        """By prefix, as a `Composite` has them."""
+        return {"": self}
+
+    @property
+    def outcomes(self) -> dict[str, Specification]:
+        """By prefix."""
+        return {} if self.outcome is None else {"": self}
+
+    @property
+    def stratum(self) -> Factor | None:
+        """What is inside strata()."""
+        return None
+
+    @property
+    def interval(self) -> list[str]:
+        """For an event that is not seen when it happens: the columns of last_free and first_seen, and their gap."""
+        return []
 
     @property
     def has_effects(self) -> bool:
@@ -197,6 +238,10 @@ class Specification:
         """The arguments that rebuild this model."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
+    def changed(self, **changes: Any) -> Specification:
+        """With other arguments."""
+        return replace(self, **changes)
+
     @cached_property
     def _marker(self) -> tuple[Factor, list[Term]]:
         return parse_equation(self.marker, "marker")
@@ -207,9 +252,7 @@ class Specification:
             return None, []
 
         def marked(factor: Factor) -> Factor:
-            return replace(
-                factor, further=tuple(name for name in factor.variables if self.is_latent(name) > is_latent(name))
-            )
+            return replace(factor, further=tuple(filter(self._is_further, factor.variables)))
 
         left, terms = parse_equation(self.outcome, "outcome")
         return left, [tuple(map(marked, term)) for term in terms]
@@ -285,12 +328,12 @@ class Specification:
     @property
     def outcome_terms(self) -> list[Term]:
         """The terms of the outcome's linear predictor."""
-        return [term for term in self._outcome[1] if not _is_offset(term)]
+        return [term for term in self._outcome[1] if not (is_special(term, "offset") or is_special(term, "strata"))]
 
     @property
     def offsets(self) -> list[Factor]:
         """What is inside each offset()."""
-        return [term[0].arguments[0] for term in self._outcome[1] if _is_offset(term)]
+        return [term[0].arguments[0] for term in self._outcome[1] if is_special(term, "offset")]
 
     @property
     def until_column(self) -> str | None:
@@ -321,17 +364,22 @@ class Specification:
     @property
     def response_variables(self) -> list[str]:
         """The columns on the outcome formula's left side."""
-        return self._outcome[0].variables if self._outcome[0] else []
+        return [*self._outcome[0].variables, *self.interval[2:]] if self._outcome[0] else []
+
+    @property
+    def outcome_predictors(self) -> list[str]:
+        """The columns that the outcome's distribution depends on."""
+        return list(dict.fromkeys([*self.covariates, *(self.stratum.variables if self.stratum else [])]))
 
     @property
     def outcome_variables(self) -> list[str]:
         """The outcome's own columns, then its observed predictors: what a subject needs for its outcome to count."""
-        return list(dict.fromkeys([*self.response_variables, *self.covariates]))
+        return list(dict.fromkeys([*self.response_variables, *self.outcome_predictors]))
 
     @property
     def subject_predictors(self) -> list[str]:
         """The observed predictors of the outcome and of the subject effects."""
-        return list(dict.fromkeys([*self.covariates, *variables(self.effect_terms)]))
+        return list(dict.fromkeys([*self.outcome_predictors, *variables(self.effect_terms)]))
 
     @property
     def subject_variables(self) -> list[str]:
@@ -339,14 +387,9 @@ class Specification:
         return list(dict.fromkeys([*self.response_variables, *self.subject_predictors]))
 
 
-class Specified(Protocol):
-    """A `JointModel`, to the layers below it."""
-
-    specification: Specification
-
-
-def _is_offset(term: Term) -> bool:
-    return len(term) == 1 and term[0].function == "offset"
+def is_special(term: Term, function: str) -> bool:
+    """Whether a term is a call of this function, alone."""
+    return len(term) == 1 and term[0].function == function
 
 
 def _parse_limits(limits: Any) -> list[float | str | None] | None:

@@ -121,12 +121,8 @@ def _factor(text: str, kind: str) -> Factor:
         written = ast.parse(re.sub(r"`([^`]*)`", stand_in, text).strip(), mode="eval").body
         if isinstance(written, ast.Call) and (name := ast.unparse(written.func)) in SPECIALS:
             arguments = tuple(map(checked, written.args))
-            if (
-                len(arguments) not in SPECIALS[name]
-                or written.keywords
-                or not all(each.variables for each in arguments)
-            ):
-                usage = "Surv(time, event) or Surv(entry, time, event)" if name == "Surv" else "offset(log(exposure))"
+            counts, usage = SPECIALS[name]
+            if len(arguments) not in counts or written.keywords or not all(each.variables for each in arguments):
                 raise InputError(f"Cannot read {text!r}. Write {usage}, with columns.")
             tree = ast.Call(ast.Name(name), [each.tree for each in arguments], [])
             return Factor(f"{name}({', '.join(each.text for each in arguments)})", tree, arguments)

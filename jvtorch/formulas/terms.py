@@ -15,7 +15,14 @@ SIZE_SETTINGS = ("df", "degree", "knots")
 LEARNING = ("center", "scale", *BASES)
 TRANSFORMS = ("I", "C", *LEARNING)
 PICKERS = ("first", "last")
-SPECIALS = {"Surv": (2, 3), "offset": (1,)}  # and their numbers of arguments
+SPECIALS = {  # their numbers of arguments, and their use
+    "Surv": ((2, 3), "Surv(time, event) or Surv(entry, time, event)"),
+    "Interval": ((2, 3), "Interval(last_free, first_seen) or Interval(entry, last_free, first_seen)"),
+    "offset": ((1,), "offset(log(exposure))"),
+    "strata": ((1,), "strata(column)"),
+}
+COURSES = ("value", "slope", "average", "sd")  # of a marker, in a hazard
+COURSE = re.compile(rf"({'|'.join(COURSES)})\((.*)\)")
 VARIANCE_NAMES = ("variance", "sd", "log_variance")
 PICK = re.compile(r"(first|last)\((.*)\)")
 
@@ -26,10 +33,10 @@ class Factor:
 
     text: str
     tree: ast.expr
-    arguments: tuple[Factor, ...] = ()  # of Surv() and offset()
+    arguments: tuple[Factor, ...] = ()  # of any of `SPECIALS`
     # Factors, and what is wrong with the formula if the data show them all to be measurements.
     doubts: tuple[tuple[Term, str], ...] = field(default=(), compare=False)
-    further: tuple[str, ...] = field(default=(), compare=False)  # its variables that are u1, u2, ... or inertia
+    further: tuple[str, ...] = field(default=(), compare=False)  # its latent variables that are looked up by name
 
     @cached_property
     def variables(self) -> list[str]:
@@ -84,7 +91,12 @@ def variables(terms: list[Term]) -> list[str]:
 
 def is_latent(name: str) -> bool:
     """Whether a name in the outcome formula stands for a subject's own effect."""
-    return name in (*VARIANCE_NAMES, "level") or re.fullmatch(r"b(0|[1-9]\d?)", name) is not None
+    return name in (*VARIANCE_NAMES, "level") or bool(re.fullmatch(r"b(0|[1-9]\d?)", name) or COURSE.fullmatch(name))
+
+
+def source(terms: list[Term]) -> str:
+    """The right side of a formula that gives these terms."""
+    return " + ".join(":".join(factor.source for factor in term) or "1" for term in terms) or "0"
 
 
 def source_column(name: str) -> str:

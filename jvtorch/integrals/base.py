@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jvtorch.effects.traits import Traits
-from jvtorch.joint.parameters import JointParameters
-from jvtorch.outcomes.base import Forecast
+from jvtorch.effects.traits import AnyTraits
+from jvtorch.joint.composite import Joint
 from jvtorch.parameters.blocks import Population
 
 type Table = np.ndarray | Tensor  # (a chunk's subjects, ...)
@@ -49,11 +48,11 @@ class Integrator(Protocol):
     """
 
     @property
-    def joint(self) -> JointParameters:
+    def joint(self) -> Joint:
         """The model's parameters."""
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> AnyTraits:
         """The subjects'."""
 
     def select(self, index: Tensor | slice) -> Self:
@@ -64,14 +63,14 @@ class Integrator(Protocol):
     ) -> np.ndarray:
         """Of draws of (b, u) in the user's units, (draws, count, subjects, q + 1), by the same fixed random numbers."""
 
-    def map_forecasts(self, function: Callable[[Index, Forecast], Table], population: Population) -> np.ndarray:
-        """Of the outcome's distribution given each subject's marker."""
+    def map_forecasts(self, function: Callable[..., Table], population: Population) -> np.ndarray:
+        """Of the chunk and each outcome's `Forecast`: its distribution given each subject's markers."""
 
     def map_likelihoods(self, function: Callable[[Tensor, Tensor], Table], population: Population) -> np.ndarray:
         """Of the log likelihoods (subjects, draws) of marker and outcome together, and of the marker alone."""
 
     def draw_effects(self, population: Population, random: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """Independent draws of (b, u), (draws, subjects, q + 1), and the marker's p-value (draws, subjects) at each."""
+        """Independent draws of (b, u), (draws, subjects, q + 1), and the p-values (draws, subjects, markers) there."""
 
     def corrections(self, population: Population, effects: Tensor) -> dict[str, Tensor]:
         """The log factors by which the likelihood departs from the generative model's, for a batch of one."""

@@ -29,7 +29,7 @@ class CollapsedIntegrator(NamedTuple):
 
     model: CollapsedModel
     subjects: Subjects
-    floored: int  # how many subjects the floor under the residual sum of squares holds up
+    floored: tuple[int, ...]  # for each marker, how many subjects the floor under the variance holds up
     rule: Quadrature = Quadrature(True, 11, 11)
 
     @property
@@ -121,7 +121,7 @@ class CollapsedIntegrator(NamedTuple):
 
         table = torch.from_numpy(self._map(visit, population, rule)).transpose(0, 1)
         effects, tails = table.split([self.joint.layout.size, 1], 2)
-        return effects, tails[..., 0]
+        return effects, tails
 
     def corrections(self, population: Population, effects: Tensor) -> dict[str, Tensor]:
         """`floor` raises a sum of squares that lies below it, and `entry` divides by the chance of reaching that."""

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import override
 
 import torch
 from torch import Tensor
 
 from jvtorch.effects.covariance import EffectCovariance
 from jvtorch.effects.layout import EffectLayout
-from jvtorch.effects.traits import AverageDesigns, Traits
+from jvtorch.effects.traits import AnyTraits, AverageDesigns
+from jvtorch.joint.ordered import Ordered
 from jvtorch.markers.base import MarkerDistribution
 from jvtorch.markers.between import BetweenVariance
 from jvtorch.markers.coefficients import MarkerCoefficients
@@ -17,16 +19,15 @@ from jvtorch.markers.normal import NormalMarker
 from jvtorch.markers.residuals import Residuals
 from jvtorch.markers.visits import VisitDesigns
 from jvtorch.outcomes.parameters import OutcomeParameters
-from jvtorch.parameters.blocks import Block, Fields, Labels, Parameter, Population
-from jvtorch.runtime.tensors import HoldsTensors
+from jvtorch.parameters.blocks import Block, Population
 
 
 @dataclass(frozen=True)
-class JointParameters(HoldsTensors):
-    """A position, a summary and the prior all go through `blocks` in turn."""
+class JointParameters(Ordered):
+    """Of one marker and at most one outcome."""
 
     marker: MarkerCoefficients
-    effects: EffectCovariance
+    effects: EffectCovariance[EffectLayout]
     residuals: Residuals
     twins: Tensor  # (q, p): picks each random term's population mean out of the marker's coefficients
     average: AverageDesigns
@@ -37,8 +38,8 @@ class JointParameters(HoldsTensors):
     variance_twins: Tensor | None = None  # (r, 1 + s): as `twins`, for the slopes in the log variance
 
     @cached_property
+    @override
     def blocks(self) -> tuple[Block, ...]:
-        """Each may depend on those before it."""
         own = [*[self.distribution] * bool(self.distribution.size), *filter(None, [self.curve, self.between])]
         return self.marker, *own, self.effects, self.residuals, self.outcome
 
@@ -47,42 +48,49 @@ class JointParameters(HoldsTensors):
         """Of the subject effects."""
         return self.effects.layout
 
-    @cached_property
-    def sizes(self) -> list[int]:
-        """Of the blocks."""
-        return [block.size for block in self.blocks]
+    @property
+    @override
+    def outcomes(self) -> tuple[OutcomeParameters, ...]:
+        return (self.outcome,) * bool(self.outcome.columns)
 
-    def split(self, values: Tensor) -> list[tuple[Block, Tensor]]:
-        """Each block with its part of positions or of reported values, (..., dimension)."""
-        return list(zip(self.blocks, values.split(self.sizes, -1), strict=True))
+    @property
+    def markers(self) -> tuple[JointParameters, ...]:
+        """As `CompositeParameters` has them."""
+        return (self,)
 
-    def parameters(self, labels: Labels) -> list[Parameter]:
-        """The rows of a summary."""
-        return [each for block in self.blocks for each in block.parameters(labels)]
+    @property
+    def places(self) -> tuple[tuple[int, ...], ...]:
+        """See `JoinedLayout.places`."""
+        return (tuple(range(self.layout.varying)),)
 
-    def start(self) -> Tensor:
-        """Where to start a search: the least-squares mean, middling spreads, and no effects on the outcome."""
-        return torch.cat([block.start() for block in self.blocks])
+    def marker_populations(self, population: Population) -> tuple[Population, ...]:
+        """Each marker's own fields."""
+        return (population,)
 
-    def constrain(self, position: Tensor) -> tuple[Population, Tensor]:
-        """The population at positions (chains, dimension), and the log Jacobian (chains,) up to a constant."""
-        found: Fields = {}
-        jacobians = [block.constrain(free, found) for block, free in self.split(position)]
-        first, *others = (each for each in jacobians if each is not None)
-        return Population(**found), sum(others, first)
+    def outcome_populations(self, population: Population) -> tuple[Population, ...]:
+        """Each outcome's own fields."""
+        return (population,) * len(self.outcomes)
 
-    def unconstrain(self, population: Population) -> Tensor:
-        """Undo `constrain`."""
-        return torch.cat([block.unconstrain(population._asdict()) for block in self.blocks], 1)
+    def split_effects(self, effects: Tensor) -> tuple[Tensor, ...]:
+        """Each marker's own."""
+        return (effects,)
 
-    def report(self, population: Population) -> Tensor:
-        """The parameters in the user's units, (chains, dimension)."""
-        return torch.cat([block.report(population) for block in self.blocks], 1)
+    @property
+    def effect_rows(self) -> Tensor:
+        """Where the effects that vary lie."""
+        return torch.arange(self.layout.varying)
 
-    def restore(self, values: Tensor) -> Population:
-        """Undo `report`."""
-        parts = [block.restore(own) for block, own in self.split(values)]
-        return Population(**{name: each for part in parts for name, each in part.items()})
+    def marginal(self, population: Population, index: int) -> Population:
+        """One marker's, with the covariance of its own effects."""
+        return population
+
+    def slopes(self, population: Population) -> Tensor | None:
+        """`Shifts.slopes` of the effects that vary, if any shift."""
+        shifts, layout = self.marker.shifts, self.layout
+        if not shifts.pairs:
+            return None
+        slopes = shifts.slopes(population.shift)
+        return slopes if layout.varying == layout.size else slopes[:, : layout.varying]
 
     def centre(self, population: Population) -> Tensor:
         """The population mean of (b, u), with u at the cohort's average variance covariates: (chains, q + 1)."""
@@ -93,9 +101,16 @@ class JointParameters(HoldsTensors):
             others.insert(len(others) * self.layout.random_variance, population.residual)
         return torch.cat([self.marker.mean(population.mean) @ self.twins.T, *others], 1)
 
-    def own_centre(self, population: Population, traits: Traits) -> Tensor:
+    def latent_centre(self, population: Population) -> Tensor:
+        """With the average subject's `level`, (chains, q + 2)."""
+        return torch.cat([self.centre(population), self.marker.mean(population.mean) @ self.average.fixed[:, None]], 1)
+
+    def own_centre(self, population: Population, traits: AnyTraits) -> Tensor:
         """The mean of (b, u) for subjects with these covariates: (chains, subjects or 1, q + 1)."""
-        centre, shift = self.centre(population)[:, None], traits.shift(self.marker.shifts.slopes(population.shift))
+        centre, shift = (
+            self.centre(population)[:, None],
+            traits.shared.shift(self.marker.shifts.slopes(population.shift)),
+        )
         return centre if shift is None else centre + shift.permute(1, 2, 0) @ self.effects.basis.T
 
     @cached_property
@@ -115,9 +130,9 @@ class JointParameters(HoldsTensors):
         basis = self.effects.basis
         return torch.cat([basis, self.average.random[None] @ basis[self.layout.coefficients]])
 
-    def latents(self, population: Population, effects: Tensor, traits: Traits) -> Tensor:
+    def latents(self, population: Population, effects: Tensor, traits: AnyTraits) -> Tensor:
         """(b, u, level), from (b, u): (chains, ..., subjects, q + 1). A batch of one needs no axis of chains."""
-        weights, mean = self.average.random, self.marker.mean(population.mean)
+        weights, mean, (traits,) = self.average.random, self.marker.mean(population.mean), traits.markers
         if (own := traits.own_weights(population.between)) is not None:
             weights = _aligned(weights + own.permute(1, 2, 0) @ self.effects.coefficient_basis.inverse(), effects)
         level = (mean @ self.average.fixed)[:, None] + traits.own_level(population.reached)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from jvtorch.errors import InputError, require_known
-from jvtorch.joint.parameters import JointParameters
+from jvtorch.joint.ordered import Ordered
 from jvtorch.outcomes.table import FAMILIES
 from jvtorch.parameters.blocks import BlockPrior, Fields, Labels, Population
+from jvtorch.parameters.prefixes import split_prefix
 from jvtorch.parameters.priors import ON_THE_LINE, WITH_HALVES, Choice, StandardT, group_of
 
 OWN_GROUPS = [group for family in FAMILIES.values() for group in family.default_priors]
@@ -46,10 +47,12 @@ class Prior(NamedTuple):
     standard: StandardT  # theirs as one, since each tensor operation costs more than its arithmetic
 
     @classmethod
-    def build(cls, choices: Mapping[str, Choice], joint: JointParameters, labels: Labels) -> Prior:
+    def build(cls, choices: Mapping[str, Choice], joint: Ordered, labels: Labels) -> Prior:
         """Combine the user's priors with the defaults for the rest."""
         names = [each.name for each in joint.parameters(labels)]
-        require_known("prior name", choices, [*names, *GROUPS])
+        split = [split_prefix(name) for name in names]
+        groups = [prefix + group_of(name) for prefix, name in split if not name.startswith("random_corr")]
+        require_known("prior name", choices, dict.fromkeys([*names, *(name for _, name in split), *groups, *GROUPS]))
         for key in choices:
             if group_of(key) in (*MARKER_GROUPS, *OWN_GROUPS) and group_of(key) not in map(group_of, names):
                 raise InputError(f"This model has no {key}, so it cannot have a prior.")
@@ -67,4 +70,4 @@ class Prior(NamedTuple):
         found: Fields = {}
         for block in self.blocks:
             block.draw(count, random, found)
-        return Population(**found)
+        return Population.of(found)

@@ -13,7 +13,9 @@ COLLINEAR = 1e-11
 BENT_POINTS = 64
 
 
-def orthonormal_basis(design: Tensor, order: list[int], names: list[str], role: str) -> Tensor:
+def orthonormal_basis(
+    design: Tensor, order: list[int], names: list[str], role: str, least: float = COLLINEAR
+) -> Tensor:
     """B (k, k) such that the columns of `design` (rows, k) @ B are orthonormal, Gram-Schmidt fashion in `order`.
 
     Collinear columns are an error that names them.
@@ -23,7 +25,7 @@ def orthonormal_basis(design: Tensor, order: list[int], names: list[str], role: 
         torch.nn.functional.pad(ordered, (0, 0, 0, max(0, len(order) - len(design)))), mode="r"
     ).R
     sizes = ordered.norm(dim=0)
-    for index in (triangle.diagonal().abs() <= COLLINEAR * sizes).nonzero()[:1, 0].tolist():
+    for index in (triangle.diagonal().abs() <= least * sizes).nonzero()[:1, 0].tolist():
         weights = torch.linalg.solve_triangular(triangle[:index, :index], triangle[:index, index, None], upper=True)[
             :, 0
         ]

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jvtorch.effects.traits import Traits
+from jvtorch.effects.traits import AnyTraits, Traits
+from jvtorch.joint.composite import CompositeParameters
 from jvtorch.joint.parameters import JointParameters
+from jvtorch.joint.timeline import Hazards, Timeline
 from jvtorch.parameters.blocks import Population
 
 MOST_GROUPS, LEAST_GROUP_SIZE = 50, 10
@@ -32,7 +34,7 @@ class Spread(NamedTuple):
 
     def quantiles(self, index: int, probabilities: Tensor) -> Tensor:
         """The quantiles of one of them, which lie between the least and the greatest of its groups'."""
-        means, sds = self.means[:, index], self.variances[:, index].sqrt()
+        means, sds = self.means[:, index], self.variances[:, index].sqrt().clamp(min=1e-150)
         low, high = (means + sds * torch.special.ndtri(probabilities)[..., None]).aminmax(dim=-1)
         for _ in range(BISECTIONS):
             middle = (low + high) / 2
@@ -51,7 +53,23 @@ def population_spread(joint: JointParameters, draws: Population, traits: Traits)
     loadings = basis.repeat(1 if weights is None else len(means), 1, 1)
     if weights is not None:
         loadings[:, joint.layout.level, joint.layout.coefficients] += weights[:, 0].T
-    covariances = loadings @ own @ loadings.mT
+    return _grouped(means, loadings @ own @ loadings.mT)
+
+
+def composite_spread(
+    joint: CompositeParameters, draws: Population, traits: AnyTraits, size: int, moment: Timeline | None
+) -> Spread:
+    """The same for so many subjects, with each one's courses at one `moment`."""
+    population, steps = draws.average(), torch.eye(1 + joint.layout.size, dtype=torch.float64)[:, None, 1:]
+    effects = joint.effects_at(population, traits, steps).expand(-1, size, -1)
+    hazards = Hazards(joint, population, effects, traits)
+    latents = hazards.latents(moment) if moment else joint.latents(population, effects, traits)
+    loadings = (latents[1:] - latents[0]).permute(1, 2, 0)  # they are linear in the effects
+    own = traits.shared.covariance(draws.covariance.mean(0, keepdim=True), joint.slopes(population))
+    return _grouped(latents[0], loadings @ own[:, :, 0].permute(2, 0, 1) @ loadings.mT)
+
+
+def _grouped(means: Tensor, covariances: Tensor) -> Spread:
     centre, (ordered, order) = means.mean(0), means.sort(dim=0, stable=True)
     variances = covariances.diagonal(dim1=1, dim2=2).expand_as(means).gather(0, order)
     count = min(MOST_GROUPS, max(1, len(means) // LEAST_GROUP_SIZE))

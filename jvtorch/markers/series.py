@@ -49,6 +49,12 @@ def pad(rows: Tensor, starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     return padded, mask
 
 
+def kept_rows(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The long rows of some subjects, and where each subject starts among those."""
+    own = counts.cumsum(0) - counts
+    return (starts - own).repeat_interleave(counts) + torch.arange(int(counts.sum())), own
+
+
 class Triangles(NamedTuple):
     """An orthogonal rotation splits a subject's rows into q that its own coefficients reach and the rest."""
 
@@ -150,14 +156,9 @@ class Rows(NamedTuple):
         padded = pad(rows, self.starts, self.counts)[0]
         return padded.permute(*reversed(range(padded.dim()))).contiguous()
 
-    def kept(self) -> tuple[Tensor, Tensor]:
-        """The long rows of the subjects that were selected, and where each subject starts among those."""
-        starts = self.counts.cumsum(0) - self.counts
-        return (self.starts - starts).repeat_interleave(self.counts) + torch.arange(int(self.counts.sum())), starts
-
     def compact(self) -> Rows:
         """Without the other rows."""
-        kept, starts = self.kept()
+        kept, starts = kept_rows(self.starts, self.counts)
         return Rows._make([*map_tensors(lambda each: each[kept], self[:-2]), starts, self.counts])
 
     def padded(self) -> PaddedRows:

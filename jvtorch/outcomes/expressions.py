@@ -29,8 +29,15 @@ def parse(expression: str) -> ast.expr:
 
 
 def evaluate(expression: str, values: Mapping[str, Tensor]) -> Tensor:
-    """Evaluate arithmetic on the named tensors. Anything else raises `NotImplementedError`."""
+    """Evaluate arithmetic on the named tensors. A name may be in quotes. Anything else raises `NotImplementedError`."""
     return _visit(parse(expression), values)
+
+
+def names_in(expression: str) -> list[str]:
+    """Its names, with those of its functions."""
+    nodes = list(ast.walk(parse(expression)))
+    quoted = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    return [node.id for node in nodes if isinstance(node, ast.Name)] + quoted
 
 
 def _visit(node: ast.expr, values: Mapping[str, Tensor]) -> Any:
@@ -38,7 +45,7 @@ def _visit(node: ast.expr, values: Mapping[str, Tensor]) -> Any:
     match node:
         case ast.Constant(value=int() | float() as number):
             return float(number)
-        case ast.Name(id=name):
+        case ast.Name(id=name) | ast.Constant(value=str() as name):
             return values[name]
         case ast.BinOp(left=left, op=op, right=right) if type(op) in OPERATORS:
             return OPERATORS[type(op)](_visit(left, values), _visit(right, values))

@@ -13,11 +13,16 @@ class Observations(NamedTuple):
     offset: Tensor  # of the linear predictor
     entry: Tensor  # when follow-up begins
     time: Tensor  # when it ends
+    unseen: Tensor  # how long before `time` an event may have happened
+    stratum: Tensor  # the place of the subject's baseline
 
     @classmethod
-    def of(cls, value: Any, offset: Any = 0.0, entry: Any = 0.0, time: Any = 1.0) -> Observations:
+    def of(
+        cls, value: Any, offset: Any = 0.0, entry: Any = 0.0, time: Any = 1.0, unseen: Any = 0.0, stratum: Any = 0.0
+    ) -> Observations:
         """From arrays or numbers."""
-        fields = (torch.tensor(each) if not isinstance(each, Tensor) else each for each in (value, offset, entry, time))
+        given = value, offset, entry, time, unseen, stratum
+        fields = (each if isinstance(each, Tensor) else torch.tensor(each) for each in given)
         return cls(*torch.broadcast_tensors(*(each.double() for each in fields)))
 
     @property
@@ -28,7 +33,7 @@ class Observations(NamedTuple):
     @property
     def can_be_drawn(self) -> Tensor:
         """Whether all but the value is known."""
-        return (self.offset + self.entry + self.time).isfinite()
+        return (self.offset + self.entry + self.time + self.stratum).isfinite()
 
     def select(self, index: Any) -> Observations:
         """Some of the subjects."""
@@ -36,7 +41,8 @@ class Observations(NamedTuple):
 
     def harmless(self) -> Observations:
         """With values that every family can take in place of the unknown."""
-        rest = (own.where(self.can_be_drawn, plain) for own, plain in zip(self[1:], (0, 0, 1), strict=True))
+        pairs = zip(self[1:], (0, 0, 1, 0, 0), strict=True)
+        rest = (own.nan_to_num(0).where(self.can_be_drawn, plain) for own, plain in pairs)
         return Observations(self.value.nan_to_num(0), *rest)
 
     def arrays(self) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, override
 
 import numpy as np
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from jvtorch.effects.layout import Latent
 from jvtorch.errors import InputError
 from jvtorch.outcomes.base import Family
+from jvtorch.outcomes.expressions import names_in
 from jvtorch.outcomes.predictor import Predictor
 from jvtorch.parameters.blocks import Affine, Block, BlockPrior, Fields, Labels, Parameter, Population, redraw
 from jvtorch.parameters.priors import FLAT_SD, ON_THE_LINE, Choice, StandardT, group_of
@@ -62,6 +65,13 @@ class OutcomeParameters(Block):
     def size(self) -> int:
         return self.family.ancillaries + self.columns
 
+    @cached_property
+    def read(self) -> tuple[tuple[str, Latent], ...]:
+        """The latents that its curves read, by name."""
+        assert self.predictor is not None
+        names = {name for factor in self.predictor.curves.factors for name in names_in(factor.expression)}
+        return tuple((name, latent) for name, latent in self.predictor.layout.latents.items() if name in names)
+
     @property
     def to_user(self) -> Affine:
         """For all the coefficients."""
@@ -82,6 +92,11 @@ class OutcomeParameters(Block):
         """`Cohort.covariates` as ones and the standardised columns that vary, (subjects, k); zero where unknown."""
         centre, spread = self.covariate_scaling
         return pad(((covariates[:, : len(centre)] - centre) / spread)[:, spread > 0].nan_to_num(0), (1, 0), value=1)
+
+    def design(self, latents: Tensor, covariates: Tensor) -> Tensor:
+        """`Predictor.design`, at covariates as `Cohort` has them."""
+        assert self.predictor is not None
+        return self.predictor.design(latents, self.standardise(covariates))
 
     @override
     def parameters(self, labels: Labels) -> list[Parameter]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jvtorch.effects.layout import EffectLayout, variance_names
+from jvtorch.effects.layout import Layout, variance_names
 from jvtorch.outcomes.expressions import evaluate, spline_column
 from jvtorch.parameters.algebra import total
 
@@ -41,7 +41,10 @@ class Curves(NamedTuple):
 
     def __call__(self, log_variance: Tensor, variance: Tensor, bent: Mapping[str, Tensor]) -> list[list[Tensor]]:
         """The factors of each part's curve. `bent` has the values of all the other names."""
-        names = variance_names(log_variance, variance) | dict(bent)
+        return self.at(variance_names(log_variance, variance) | dict(bent))
+
+    def at(self, names: dict[str, Tensor]) -> list[list[Tensor]]:
+        """The same, from the values of all the names."""
         values = [factor(names) for factor in self.factors]
         return [[values[index] for index in part] for part in self.parts]
 
@@ -63,7 +66,7 @@ class Predictor(NamedTuple):
     """The structure of g, in the user's units."""
 
     names: tuple[str, ...]  # of the design's columns
-    layout: EffectLayout
+    layout: Layout
     curves: Curves
     membership: Tensor  # (parts, columns): 1 where the column belongs to the part
     loadings: Tensor  # (columns, q + 2): a column's affine function is loadings @ [1, b, level]
@@ -95,7 +98,7 @@ class Predictor(NamedTuple):
         at_centre = torch.addmm(self.loadings[:, 0], centre, self.loadings[:, 1:].T)[:, None, None]
         directions = (self.loadings[:, 1:] @ basis).T
         if self.curves.own_level:
-            directions = torch.cat([directions, self.loadings[None, :, self.layout.level]])
+            directions = torch.cat([directions, self.loadings[None, :, -1]])
         rows = [effects * (at_centre * self.membership)]
         for member, has_slopes in zip(self.membership, self.curves.has_slopes, strict=True):
             if has_slopes:
@@ -104,6 +107,6 @@ class Predictor(NamedTuple):
 
 
 def covariate_rows(weights: Tensor, covariates: Tensor) -> Tensor:
-    """`Predictor.weights` times covariates (k, subjects), as (rows, chains, 1, subjects)."""
+    """`Predictor.weights` times covariates (k, ...), as (rows, chains, 1, ...)."""
     weights = weights.to(covariates.dtype).transpose(0, 1)
-    return (weights.flatten(0, 1) @ covariates).unflatten(0, weights.shape[:2])[:, :, None]
+    return (weights.flatten(0, 1) @ covariates.flatten(1)).view(*weights.shape[:2], 1, *covariates.shape[1:])

@@ -5,6 +5,7 @@ marker is a standardised residual and the designs are orthonormal. From there it
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, override
@@ -55,6 +56,7 @@ class Labels(NamedTuple):
     effect_covariates: Sequence[str]
     classes: Sequence[str]
     between: Sequence[str]
+    parts: Sequence[Labels] = ()  # see `Population`
 
 
 class Population(NamedTuple):
@@ -70,6 +72,25 @@ class Population(NamedTuple):
     noise: Tensor | None = None  # (chains, ...): see `MarkerDistribution`
     curve: Tensor | None = None  # (chains, ...): see `RisingCurve`
     between: Tensor | None = None  # (chains, w): see `BetweenVariance`
+    parts: tuple[Population, ...] = ()  # of a composite model, which itself has only `scale_tril`: markers, outcomes
+
+    @classmethod
+    def of(cls, found: Fields) -> Population:
+        """A part's fields are named as in `2.mean`. Those that are lacking have no columns."""
+        own, parts = {}, defaultdict[str, Fields](dict)
+        for key, value in found.items():
+            part, _, name = key.rpartition(".")
+            (parts[part] if part else own)[name] = value
+        if lacking := [name for name in cls._fields if name not in own and name not in cls._field_defaults]:
+            own |= dict.fromkeys(lacking, value.new_zeros(len(value), 0))
+        return cls(**own, parts=tuple(cls.of(parts[index]) for index in sorted(parts, key=int)))
+
+    def fields(self) -> Fields:
+        """Undo `of`."""
+        own = {name: each for name, each in self._asdict().items() if isinstance(each, Tensor)}
+        return own | {
+            f"{at}.{name}": each for at, part in enumerate(self.parts) for name, each in part.fields().items()
+        }
 
     @property
     def covariance(self) -> Tensor:

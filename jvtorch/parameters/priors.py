@@ -30,8 +30,8 @@ LEAST_PRECISION = 1e-200  # a vague gamma prior's draws underflow
 
 
 def group_of(name: str) -> str:
-    """`mean` for `mean[age]`."""
-    return name.split("[")[0]
+    """`mean` for `mean[age]` and for `bili.mean[age]`."""
+    return name.split("[")[0].rpartition(".")[2]
 
 
 class Choice(NamedTuple):

@@ -1,6 +1,7 @@
 """Figures that say whether to believe a fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from jvtorch.analysis.prediction.accuracy import read_pairs, weighted_mean
 from jvtorch.data.cohort import Cohort
 from jvtorch.data.reading import read_cohort
 from jvtorch.errors import require_known
-from jvtorch.formulas.specification import Specified
+from jvtorch.formulas.composite import Specified
 from jvtorch.outcomes.checks import Check
 from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, histogram, name_axes, panels, plain
 from jvtorch.report.withheld import Withheld
@@ -89,28 +90,53 @@ def checks(
 
     Without `individuals`, whatever rests on under five subjects is left out.
     """
-    names, densities = Names(fit.result.blueprint.encoding, labels), fit.check("marker", seed=seed)
-    table = Withheld(fit, individuals).checks(fit.all_checks(seed))
-    shown = [each for each in fit.all_checks(seed).of_outcome if each.name in table.index]
-    deciles, curve = ([each for each in shown if each.about == about] for about in ("decile", "survival"))
-    others = table.drop([each.name for each in deciles + curve])
-    height = max(3.4, 1.1 + 0.14 * len(others))
-    figure, axes = panels(3 + (len(deciles) > 0) + (len(curve) > 0), columns=2, size=(5.6, height), left=2.0)
-    _overlay(
-        axes[0], densities if individuals else _without_rare_bins(densities, fit.cohort), names.marker, "replicates"
-    )
-    _against_replicates(axes[1], others)
-    name_axes(axes[1], stand_in(names.encoding), title="The data against replicates (orange: failed)")
-    histogram(axes[2], fit.check("subjects", seed=seed)["p_value"].dropna().to_numpy(), 25, (0, 1), individuals)
-    name_axes(axes[2], "chi-square discrepancy p-value", "subjects", "Each subject's fit")
-    if len(deciles):
-        _in_bands(axes[3], deciles, table)
-        name_axes(axes[3], "decile of the prediction", deciles[0].quantity, f"The outcome, {names.event}")
-    if len(curve):
-        _in_bands(axes[-1], curve, table)
-        clock = names.encoding.model.follow_up[1]
-        name_axes(axes[-1], names.of(clock.text if clock else ""), "Kaplan-Meier survival", "Survival")
+    found, withheld, encoding = fit.all_checks(seed), Withheld(fit, individuals), fit.result.blueprint.encoding
+    drawings, lists = list[Callable[[Axes], None]](), list[pd.DataFrame]()
+    for prefix, (about, table) in ((prefix, withheld.checks(prefix, each)) for prefix, each in found.outcomes.items()):
+        names = Names(encoding, labels, outcome=prefix[:-1])
+        deciles, curve = ([each for each in about if each.about == kind] for kind in ("decile", "survival"))
+        lists.append(table.drop([each.name for each in deciles + curve]).add_prefix(prefix, axis=0))
+        drawings += [partial(_by_decile, names, deciles, table)] * bool(deciles)
+        drawings += [partial(_kaplan_meier, names, curve, table)] * bool(curve)
+    tables = [each.summary for each in found.markers.values()]
+    if len(tables) == 1 and len(lists) <= 1:
+        tables, lists = [pd.concat([*tables, *lists])], []
+    drawings = [partial(_listed, each, "", "The outcome") for each in lists if len(each)] + drawings
+    height = max(3.4, 1.1 + 0.14 * max(map(len, tables + lists)))
+    figure, axes = panels(3 * len(tables) + len(drawings), columns=2, size=(5.6, height), left=2.0)
+    for index, ((prefix, own), table) in enumerate(zip(found.markers.items(), tables, strict=True)):
+        names, (overlay, listed, subjects) = Names(encoding, labels, prefix[:-1]), axes[3 * index : 3 * index + 3]
+        densities = own.marker if individuals else _without_rare_bins(own.marker, fit.cohort.markers[index])
+        _overlay(overlay, densities, names.marker, "replicates")
+        _listed(table, stand_in(names.encoding), names.marker if prefix else "The data", listed)
+        histogram(subjects, own.subjects["p_value"].dropna().to_numpy(), 25, (0, 1), individuals)
+        name_axes(
+            subjects,
+            "chi-square discrepancy p-value",
+            "subjects",
+            "Each subject's fit" + f", {names.marker}" * bool(prefix),
+        )
+    for draw, axis in zip(drawings, axes[3 * len(tables) :], strict=True):
+        draw(axis)
     return figure
+
+
+def _listed(table: pd.DataFrame, note: str, subject: str, axis: Axes) -> None:
+    _against_replicates(axis, table)
+    name_axes(axis, note, title=f"{subject} against replicates (orange: failed)")
+
+
+def _by_decile(names: Names, series: list[Check], table: pd.DataFrame, axis: Axes) -> None:
+    _in_bands(axis, series, table)
+    name_axes(axis, "decile of the prediction", series[0].quantity, f"The outcome, {names.event}")
+
+
+def _kaplan_meier(names: Names, series: list[Check], table: pd.DataFrame, axis: Axes) -> None:
+    _in_bands(axis, series, table)
+    model = names.of_outcome.model
+    clock = "time" if model.interval else model.follow_up[1].text  # type: ignore[union-attr]
+    title = f"{names.event}, with any competing event as censoring" if names.outcome_prefix else "Survival"
+    name_axes(axis, names.of(clock), "Kaplan-Meier survival", title)
 
 
 def _in_bands(axis: Axes, series: list[Check], table: pd.DataFrame) -> None:
@@ -133,10 +159,12 @@ def prior_check(
     """The data against cohorts drawn from the prior."""
     encoding, cohort = read_cohort(model.specification, visits, subjects)
     found = prior_checks(encoding, cohort, seed)
-    figure, axes = panels(2, size=(5.6, 3.4), left=1.6)
-    _overlay(axes[0], found.marker, Names(encoding, labels).marker, "from the prior")
-    _against_replicates(axes[1], found.summary)
-    name_axes(axes[1], title="The data against the prior (orange: failed)")
+    table = found.table()
+    figure, axes = panels(1 + len(found.markers), columns=2, size=(5.6, max(3.4, 1.1 + 0.14 * len(table))), left=1.6)
+    for axis, (prefix, own) in zip(axes, found.markers.items(), strict=False):
+        _overlay(axis, own.marker, Names(encoding, labels, prefix[:-1]).marker, "from the prior")
+    _against_replicates(axes[-1], table)
+    name_axes(axes[-1], title="The data against the prior (orange: failed)")
     return figure
 
 

@@ -12,10 +12,11 @@ from matplotlib.figure import Figure
 from jvtorch.analysis.description import read_waves
 from jvtorch.analysis.occasions import NO_ORDER
 from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.data.composite import AnyCohort
 from jvtorch.data.reading import read_cohort
 from jvtorch.errors import InputError
 from jvtorch.fitting.options import require_count
-from jvtorch.formulas.specification import Specified
+from jvtorch.formulas.composite import Specified
 from jvtorch.report.style import BLUE, Names, name_axes, panels, plain
 from jvtorch.values.disclosure import holders
 
@@ -26,8 +27,8 @@ def sample_by_outcome(names: Names, cohort: Cohort, per_group: int, seed: int) -
     """Up to `per_group` random subjects with visits, for each class of the outcome, or each side of its median."""
     require_count("per_group", per_group)
     outcome, random = cohort.outcome.numpy(), np.random.default_rng(seed)
-    groups = {names.group(code): outcome == code for code in range(len(names.encoding.outcome_levels))}
-    if names.encoding.outcome is None:
+    groups = {names.group(code): outcome == code for code in range(len(names.levels))}
+    if not names.outcome:
         groups = {names.group(np.nan): np.isnan(outcome)}
     elif not groups:
         middle = np.nanmedian(outcome)
@@ -62,17 +63,18 @@ def spaghetti(
     *,
     per_group: int = 10,
     seed: int = 0,
+    marker: str | None = None,
+    outcome: str | None = None,
     labels: Mapping[str, str] | None = None,
 ) -> Figure:
     """The marker over time for a random few subjects, a panel per outcome."""
-    return draw_spaghetti(*read_cohort(model.specification, visits, subjects), per_group, seed, labels)
+    encoding, cohort = read_cohort(model.specification, visits, subjects)
+    return draw_spaghetti(Names(encoding, labels, marker, outcome), cohort, per_group, seed)
 
 
-def draw_spaghetti(
-    encoding: Encoding, cohort: Cohort, per_group: int, seed: int, labels: Mapping[str, str] | None
-) -> Figure:
+def draw_spaghetti(names: Names, whole: AnyCohort, per_group: int, seed: int) -> Figure:
     """`spaghetti`, for data that are already encoded."""
-    names = Names(encoding, labels)
+    encoding, cohort = names.encoding, names.cohort(whole)
     groups = sample_by_outcome(names, cohort, per_group, seed)
     order, time = time_axis(encoding, cohort)
     figure, axes = panels(len(groups), size=(5.2, 3.6))
@@ -99,18 +101,19 @@ def missingness(
     subjects: pd.DataFrame | None = None,
     *,
     wave: str | None = None,
+    marker: str | None = None,
     labels: Mapping[str, str] | None = None,
 ) -> Figure:
     """The commonest patterns of waves with a usable visit, and how many subjects have each."""
-    encoding, cohort = read_cohort(model.specification, visits, subjects)
+    whole, everyone = read_cohort(model.specification, visits, subjects)
+    names = Names(whole, labels, marker)
+    encoding, cohort = names.encoding, names.cohort(everyone)
     if wave is None and encoding.time is None:
         raise InputError(f"There are no waves, as {NO_ORDER}, or name a column of waves as `wave`.")
-    return draw_missingness(encoding, cohort, read_waves(encoding, cohort, visits, subjects, wave, ())[0], 1, labels)
+    return draw_missingness(names, cohort, read_waves(encoding, cohort, visits, subjects, wave, ())[0], 1)
 
 
-def draw_missingness(
-    encoding: Encoding, cohort: Cohort, wave: pd.Series, least: int, labels: Mapping[str, str] | None
-) -> Figure:
+def draw_missingness(names: Names, cohort: Cohort, wave: pd.Series, least: int) -> Figure:
     """`missingness`, for the waves and patterns that `least` or more subjects share."""
     sizes = holders(wave, cohort.tables.owner)
     wave = wave.cat.remove_categories(sizes.index[sizes < least].tolist())
@@ -127,7 +130,7 @@ def draw_missingness(
     )
     axis.set_yticks(np.arange(len(counts)) + 0.5, [f"{count:,} ({count / len(seen):.0%})" for count in counts])
     axis.invert_yaxis()
-    title = f"Blue: {Names(encoding, labels).marker} measured" + f"; {wave.name}" * bool(wave.name)
+    title = f"Blue: {names.marker} measured" + f"; {wave.name}" * bool(wave.name)
     if others := len(seen) - counts.sum():
         title += f"; {f'{others:,}' if others >= least else 'a few'} subjects have rarer patterns"
     name_axes(axis, y="subjects")

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from jvtorch.analysis.analysed import Analysed
-from jvtorch.analysis.contrasts import Contrasts, effect_steps
-from jvtorch.analysis.contrasts import effects as effects_table
+from jvtorch.analysis.contrasts import Contrasts, effect_steps, outcome_curve, outcome_effects
 from jvtorch.data.subject_ids import match_subjects
 from jvtorch.errors import InputError
 from jvtorch.formulas.design import spline_argument
+from jvtorch.parameters.prefixes import split_prefix
 from jvtorch.report.data_plots import sample_by_outcome, time_axis, trajectory
 from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, histogram, name_axes, panels, plain
 from jvtorch.values.columns import label
@@ -21,7 +22,6 @@ from jvtorch.values.disclosure import round_quantiles
 
 RUG_TICKS = 200
 MOST_PANELS = 24
-CURVE_TIMES = 25
 
 
 def subject_effects(fit: Analysed, *, tails: bool = True, labels: Mapping[str, str] | None = None) -> Figure:
@@ -30,11 +30,13 @@ def subject_effects(fit: Analysed, *, tails: bool = True, labels: Mapping[str, s
     Without `tails`, the extremes and any bar of under five subjects are left out.
     """
     blueprint, table = fit.result.blueprint, fit.subject_effects()
-    names, learned = Names(blueprint.encoding, labels), blueprint.joint.outcome.knots
-    shown = [name for name in blueprint.joint.layout.named(fit.result.spread.centre) if name not in ("level", "sd")]
-    splines = {
-        each.text: each for term in blueprint.encoding.model.outcome_terms for each in term if each.text in learned
-    }.values()
+    names, splines = Names(blueprint.encoding, labels), list[tuple[str, float]]()
+    shown = [name for name in blueprint.joint.layout.own_latents if split_prefix(name)[1] not in ("level", "sd")]
+    for part in fit.result.outcomes.values():
+        factors = {each.text: each for term in part.encoding.model.outcome_terms for each in term}
+        splines += [
+            (spline_argument(factors[text]), knot) for text, knots in part.block.knots.items() for knot in knots
+        ]
     if not shown:
         raise InputError("With random='0' and random_variance=False, subjects have no effects of their own.")
     figure, axes = panels(len(shown))
@@ -42,7 +44,7 @@ def subject_effects(fit: Analysed, *, tails: bool = True, labels: Mapping[str, s
         values = table[name].to_numpy()
         low, high = (values.min(), values.max()) if tails else round_quantiles(values, [0.005, 0.995])
         histogram(axis, values, 40, (low, high), tails)
-        knots = [knot for each in splines if spline_argument(each) == name for knot in learned[each.text]]
+        knots = [knot for argument, knot in splines if argument == name]
         for knot in knots:
             axis.axvline(knot, color=ORANGE, linestyle="--", linewidth=1)
         name_axes(axis, names.predictor(name), "subjects", "dashed: knots" * bool(knots))
@@ -55,18 +57,20 @@ def fitted(
     *,
     per_group: int = 4,
     seed: int = 0,
+    marker: str | None = None,
+    outcome: str | None = None,
     labels: Mapping[str, str] | None = None,
 ) -> Figure:
     """Observed markers with the subject's and the population's fitted values, for `ids` or a random few by outcome."""
-    encoding, cohort = fit.result.blueprint.encoding, fit.cohort
+    names = Names(fit.result.blueprint.encoding, labels, marker, outcome)
+    encoding, cohort = names.encoding, names.cohort(fit.cohort)
     if ids is None:
-        members = np.concatenate(list(sample_by_outcome(Names(encoding, labels), cohort, per_group, seed).values()))[
-            :MOST_PANELS
-        ]
+        members = np.concatenate(list(sample_by_outcome(names, cohort, per_group, seed).values()))[:MOST_PANELS]
     else:
         members = match_subjects(cohort.ids, pd.Series(list(ids), name=encoding.model.subject))
-    names, table, (_, time) = Names(encoding, labels), fit.fitted(), time_axis(encoding, cohort)
-    figure, axes = panels(_panel_count(members), columns=4, size=(2.9, 2.5))
+    table, (_, time) = fit.fitted(), time_axis(encoding, cohort)
+    table = table.loc[names.marker_prefix[:-1]] if names.marker_prefix else table
+    figure, axes = panels(panel_count(members), columns=4, size=(2.9, 2.5))
     for axis, member in zip(axes, members, strict=True):
         own = cohort.tables.owner == member
         population, subject = (table[name].to_numpy()[own] for name in ("population_fit", "subject_fit"))
@@ -75,8 +79,8 @@ def fitted(
         if encoding.time is None:
             axis.set_xticks([])
         axis.plot(time[own], table["observed"][own], "o", color=INK, markersize=3.5, label="observed")
-        outcome = f", {names.group(float(cohort.outcome[member]))}" * bool(names.outcome)
-        name_axes(axis, names.time, names.marker, f"{encoding.model.subject} {label(cohort.ids[member])}{outcome}")
+        group = f", {names.group(float(cohort.outcome[member]))}" * bool(names.outcome)
+        name_axes(axis, names.time, names.marker, f"{encoding.model.subject} {label(cohort.ids[member])}{group}")
     for axis in axes[1:]:
         axis.sharey(axes[0])
     axes[0].autoscale()
@@ -84,7 +88,8 @@ def fitted(
     return figure
 
 
-def _panel_count(members: Sized) -> int:
+def panel_count(members: Sized) -> int:
+    """For a figure with one for each subject."""
     if not 1 <= len(members) <= MOST_PANELS:
         raise InputError(f"This figure shows from 1 to {MOST_PANELS} subjects, not {len(members):,}.")
     return len(members)
@@ -96,20 +101,22 @@ def effects(
     *,
     at: Mapping[str, Any] | None = None,
     individuals: bool = True,
+    outcome: str | None = None,
     labels: Mapping[str, str] | None = None,
 ) -> Figure:
     """The linear predictor along each continuous predictor against its population mean, with a 95% band.
 
     The rug marks up to 200 subjects' own values or, without `individuals` or data, the population's percentiles.
     """
-    contrasts, names = Contrasts(fit.result), Names(fit.result.blueprint.encoding, labels)
+    names = Names(fit.result.blueprint.encoding, labels, outcome=outcome)
+    contrasts = Contrasts(fit.result, names.outcome_prefix)
     predictors = [predictors] if isinstance(predictors, str) else predictors
     predictors = predictors or [name for name in contrasts.predictors if contrasts.is_continuous(name)]
     if not predictors:
         raise InputError("The outcome has no continuous predictor. jv.plots.forest(fit) shows the others.")
     curves = []
     for name in predictors:
-        table = fit.effect_curve(name, at)
+        table = outcome_curve(contrasts, name, at or {})
         if table.index.nlevels == 1:
             curves.append((name, names.event, table))
         else:
@@ -123,8 +130,8 @@ def effects(
         axis.plot(curve.index, curve.iloc[:, 0], color=BLUE)
         rug = contrasts.quantiles(name, np.arange(1, 100, 2) / 100) if contrasts.is_latent(name) else np.zeros(0)
         if individuals and fit.has_data:
-            own = (fit.subject_effects() if contrasts.is_latent(name) else fit.cohort.tables.subjects)[name].dropna()
-            rug = np.random.default_rng(0).permutation(own.to_numpy(float))[:RUG_TICKS]
+            own = (fit.subject_effects() if contrasts.is_latent(name) else fit.cohort.tables.subjects).get(name)
+            rug = rug if own is None else np.random.default_rng(0).permutation(own.dropna().to_numpy(float))[:RUG_TICKS]
         # A spline's band can be vast in the last percent of subjects, and would flatten the rest.
         bulk = curve.loc[slice(*contrasts.quantiles(name, [0.025, 0.975]))] if contrasts.is_latent(name) else curve
         reach = max(bulk.abs().max().max(), 1e-3)
@@ -143,15 +150,23 @@ def effects(
 
 
 def forest(fit: Analysed, *, labels: Mapping[str, str] | None = None) -> Figure:
-    """`fit.effects()` as a forest plot."""
-    table, names = effects_table(fit.result, None).iloc[::-1], Names(fit.result.blueprint.encoding, labels)
-    is_ratio = "ratio" in table
+    """`fit.effects()` as a forest plot, with a panel for each outcome."""
+    parts = Contrasts.of_each(fit.result)
+    tables = [outcome_effects(each, {}).iloc[::-1] for each in parts.values()]
+    figure, axes = panels(len(parts), columns=1, size=(8, 1.2 + 0.34 * max(map(len, tables))), left=3, top=0.2)
+    for axis, (prefix, contrasts), table in zip(axes, parts.items(), tables, strict=True):
+        if len(table):
+            _forest(axis, contrasts, table, Names(fit.result.blueprint.encoding, labels, outcome=prefix[:-1]))
+    return figure
+
+
+def _forest(axis: Axes, contrasts: Contrasts, table: pd.DataFrame, names: Names) -> None:
+    is_ratio = contrasts.is_ratio
     shown = table.iloc[:, :3].clip(1e-30, 1e30) if is_ratio else table.iloc[:, :3]
-    figure, (axis,) = panels(1, size=(8, 1.2 + 0.34 * len(table)), left=3, top=0.2)
     axis.axvline(int(is_ratio), color=GREY, linewidth=0.8)
     axis.hlines(range(len(table)), shown["2.5%"], shown["97.5%"], color=BLUE)
     axis.plot(shown.iloc[:, 0], range(len(table)), "o", color=BLUE)
-    steps = effect_steps(Contrasts(fit.result))
+    steps = effect_steps(contrasts)
     rows = [
         f"{names.of(steps[row].predictor)}: {'+1 SD' if steps[row].is_one_sd else steps[row].per}"
         + "".join(f" ({level})" for level in classes)
@@ -166,71 +181,3 @@ def forest(fit: Analysed, *, labels: Mapping[str, str] | None = None) -> Figure:
         axis.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axis.xaxis.set_minor_formatter(NullFormatter())
     axis.set_xlabel(plain(f"{names.family.effect_scale} of {names.event}, with its 95% interval", 70), fontsize=9)
-    return figure
-
-
-def risk_history(
-    fit: Analysed,
-    visits: pd.DataFrame,
-    subjects: pd.DataFrame | None = None,
-    *,
-    horizon: float | None = None,
-    labels: Mapping[str, str] | None = None,
-) -> Figure:
-    """Each subject's predicted risks, or expected outcome, as they update visit by visit, with 95% bands."""
-    encoding = fit.result.blueprint.encoding
-    if encoding.covariates is None:
-        raise InputError("This model has no outcome, so there is no risk to show.")
-    names, table = Names(encoding, labels), fit.predict(visits, subjects, "visits", horizon=horizon)
-    title = f"expected {names.outcome}" if "expected" in table else f"risk of {names.event}"
-    title += f" within {(table['by'] - table['since']).iloc[0]:.3g}" if "by" in table else ""
-    return _by_subject(table, names, title, "steps-post")
-
-
-def survival(
-    fit: Analysed,
-    visits: pd.DataFrame,
-    subjects: pd.DataFrame | None = None,
-    *,
-    horizon: float | None = None,
-    labels: Mapping[str, str] | None = None,
-) -> Figure:
-    """Each subject's survival curve over the next `horizon`, given its survival so far, with its 95% band."""
-    encoding = fit.result.blueprint.encoding
-    if not encoding.model.has_follow_up:
-        raise InputError("Survival curves need a survival outcome.")
-    windows, time = fit.predict(visits, subjects, horizon=horizon), encoding.model.time or "time"
-    _panel_count(windows)
-    grid = np.linspace(windows["since"], windows["by"], CURVE_TIMES).T
-    times = pd.DataFrame({encoding.model.subject: windows.index.repeat(CURVE_TIMES), time: grid.flatten()})
-    names = Names(encoding, labels)
-    names.time = names.of(time)
-    table = 1 - fit.predict(visits, subjects, times)[["risk", "97.5%", "2.5%"]]
-    return _by_subject(table, names, f"chance of no {names.event} yet", "default")
-
-
-def _by_subject(table: pd.DataFrame, names: Names, title: str, style: str) -> Figure:
-    """A panel per subject, of predictions that lead `table` in threes: the value and its interval."""
-    histories, levels = list(table.groupby(level=0)), names.encoding.outcome_levels
-    figure, axes = panels(_panel_count(histories), columns=4, size=(2.9, 2.5))
-    for axis, (subject, own) in zip(axes, histories, strict=True):
-        time = own.index.get_level_values(1)
-        for index, level in enumerate(levels if len(levels) > 2 else [""]):
-            value, low, high = own.iloc[:, 3 * index : 3 * index + 3].to_numpy().T
-            colour, is_steps = f"C{index}" if level else BLUE, style != "default"
-            axis.fill_between(time, low, high, color=colour, alpha=0.2, linewidth=0, step="post" if is_steps else None)
-            axis.plot(
-                time,
-                value,
-                "o-" if is_steps else "-",
-                color=colour,
-                markersize=3.5,
-                drawstyle=style,
-                label=plain(level),
-            )
-        if levels:
-            axis.set_ylim(0, 1.02)
-        name_axes(axis, names.time, title, f"{names.encoding.model.subject} {label(subject)}")
-    if len(levels) > 2:
-        axes[0].legend(fontsize=7, frameon=False)
-    return figure

@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 
 from jvtorch.analysis.analysed import Analysed
+from jvtorch.analysis.marker_scale import marker_curve
 from jvtorch.report.style import BLUE, GREY, INK, Names, name_axes, panels
 
 
-def transform(fit: Analysed, *, labels: Mapping[str, str] | None = None) -> Figure:
+def transform(fit: Analysed, *, marker: str | None = None, labels: Mapping[str, str] | None = None) -> Figure:
     """The learned transform, or a rating scale's cutpoints, with 95% intervals, beside the line of no change."""
-    blueprint, table = fit.result.blueprint, fit.transform_curve()
-    curve, marker = blueprint.joint.curve, Names(blueprint.encoding, labels).marker
+    learned = [prefix[:-1] for prefix, each in fit.result.markers.items() if each.blueprint.joint.curve]
+    names = Names(fit.result.blueprint.encoding, labels, marker or next(iter(learned), None))
+    own = fit.result.markers[names.marker_prefix]
+    curve, table = own.blueprint.joint.curve, marker_curve(own)
     assert curve is not None
     figure, (axis,) = panels(1, size=(4.6, 3.6))
     middle, low, high = table.to_numpy().T
@@ -27,5 +30,5 @@ def transform(fit: Analysed, *, labels: Mapping[str, str] | None = None) -> Figu
     anchors = [curve.knots[place] for place in curve.anchors]
     axis.plot(anchors, anchors, "o", color=INK, markersize=5, zorder=3, label="fixed")
     axis.legend(fontsize=7, frameon=False)
-    name_axes(axis, f"{marker}, as recorded", "on the model's scale", "The marker's learned scale")
+    name_axes(axis, f"{names.marker}, as recorded", "on the model's scale", "The marker's learned scale")
     return figure

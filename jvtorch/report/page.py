@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from html import escape
 
 import pandas as pd
@@ -11,13 +12,16 @@ from matplotlib.figure import Figure
 
 from jvtorch.analysis.analysed import Analysed
 from jvtorch.analysis.comparisons.comparators import PER_SD
-from jvtorch.analysis.contrasts import Contrasts, effects
-from jvtorch.analysis.covariance import lacking_columns
+from jvtorch.analysis.contrasts import Contrasts, outcome_effects
+from jvtorch.analysis.covariance import for_each_marker, intraclass_correlation, lacking_columns, within_covariance
 from jvtorch.analysis.description import describe, waves, without_wave
 from jvtorch.analysis.occasions import stand_in
 from jvtorch.errors import DataWarning
+from jvtorch.fitting.blueprint import Blueprint
+from jvtorch.formulas.terms import COURSE
 from jvtorch.report import plots, printing
 from jvtorch.report.data_plots import draw_missingness, draw_spaghetti
+from jvtorch.report.equations import describe_model
 from jvtorch.report.style import Names
 from jvtorch.report.withheld import Withheld
 from jvtorch.values.disclosure import LEAST_CELL
@@ -65,8 +69,10 @@ def _image(figure: Figure, description: str) -> str:
 
 def render(fit: Analysed, individuals: bool, labels: Mapping[str, str] | None) -> str:
     """The page."""
-    names = Names(fit.result.blueprint.encoding, labels)
-    title = escape(f"The variability of {names.marker}" + f", and {names.outcome}" * bool(names.outcome))
+    encoding = fit.result.blueprint.encoding
+    markers = ", ".join(names.marker for names in _each_marker(fit, labels))
+    outcomes = ", ".join(Names(encoding, labels, outcome=prefix[:-1]).outcome for prefix in fit.result.outcomes)
+    title = escape(f"The variability of {markers}" + f", and {outcomes}" * bool(outcomes))
     parts = [f"<h1>{title}</h1>"]
     if individuals or fit.result.data.subjects - fit.result.data.without_visits >= LEAST_CELL:
         parts += _sections(fit, Withheld(fit, individuals), labels)
@@ -81,24 +87,28 @@ def render(fit: Analysed, individuals: bool, labels: Mapping[str, str] | None) -
     return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"
 
 
+def _each_marker(fit: Analysed, labels: Mapping[str, str] | None) -> list[Names]:
+    return [Names(fit.result.blueprint.encoding, labels, prefix[:-1]) for prefix in fit.result.markers]
+
+
 def _sections(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
     result, encoding = fit.result, fit.result.blueprint.encoding
-    summary = withheld.rows(result.summary)
+    summary, random = withheld.rows(result.summary), [each.random.names for each in encoding.markers]
     parts = [
         _text(withheld.text(printing.verdict(result)), "good" if fit.converged else "bad"),
-        *(_text(withheld.text(note), "note") for note in printing.cautions(result)),
+        *(_text(withheld.text(note), "note") for note in [*printing.cautions(result), *printing.readings(result)]),
         _text(_failed_checks(fit, withheld), "note"),
         _text(_privacy(fit, withheld), "note" if withheld.parameters else ""),
-        *(_effects(fit, withheld, labels) if encoding.model.outcome else []),
+        *(part for prefix in result.outcomes for part in _effects(fit, prefix, withheld, labels)),
         _heading("Model"),
-        f"<pre>{escape(printing.describe_model(encoding.model, encoding.random.names, result.maximum is None))}</pre>",
+        f"<pre>{escape(describe_model(encoding.model, random, result.maximum is None))}</pre>",
         *_data(fit, withheld, labels),
         _heading("Estimates"),
         _text(f"In the data's units, by {printing.method_line(result)}."),
         _table(printing.format_summary(summary)),
-        *_learned_scale(fit, withheld, labels),
-        *_covariance(fit, withheld),
     ]
+    for names in _each_marker(fit, labels):
+        parts += _learned_scale(fit, withheld, names) + _covariance(fit, withheld, names)
     if result.run.method == "hmc":
         worst = summary["r_hat"].nlargest(MOST_TRACES).index
         parts += [
@@ -123,36 +133,47 @@ def _failed_checks(fit: Analysed, withheld: Withheld) -> str:
     failed = fit.check().query("not passed") if fit.has_data else []
     if not len(failed):
         return ""
-    names = list(withheld.checks(fit.all_checks()).query("not passed").index)
+    names = list(withheld.all_checks(fit.all_checks()).query("not passed").index)
     names += ["a withheld check"] * (len(names) < len(failed))
     return f"The model does not reproduce the data in: {'; '.join(names)}. See the checks below."
 
 
-def _learned_scale(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
-    if fit.result.blueprint.joint.curve is None or any("marker_cutpoint" in name for name in withheld.parameters):
+def _of(names: Names) -> str:
+    return f": {names.marker}" * bool(names.marker_prefix)
+
+
+def _learned_scale(fit: Analysed, withheld: Withheld, names: Names) -> list[str]:
+    has_rare_rating = any(name.startswith(f"{names.marker_prefix}marker_cutpoint") for name in withheld.parameters)
+    if fit.result.markers[names.marker_prefix].blueprint.joint.curve is None or has_rare_rating:
         return []
     return [
-        _heading("The marker's scale"),
+        _heading(f"The marker's scale{_of(names)}"),
         _text("Levels and variances are on the model's scale. Where it is steep, a recorded unit counts for more."),
-        _image(plots.transform(fit, labels=labels), "The learned scale of the marker"),
+        _image(
+            plots.transform(fit, marker=names.marker_prefix[:-1], labels=names.labels),
+            "The learned scale of the marker",
+        ),
     ]
 
 
-def _covariance(fit: Analysed, withheld: Withheld) -> list[str]:
-    encoding = fit.result.blueprint.encoding
+def _covariance(fit: Analysed, withheld: Withheld, names: Names) -> list[str]:
+    encoding, result = names.encoding, fit.result.markers[names.marker_prefix]
     if lacking_columns(encoding) or (encoding.time and not encoding.typical_times):
         return []
-    if "log_variance[Intercept]" in withheld.parameters:  # it is the variance at a rare reference level
+    if (
+        f"{names.marker_prefix}log_variance[Intercept]" in withheld.parameters
+    ):  # it is the variance at a rare reference level
         return []
-    tables = [fit.within_covariance(), fit.within_covariance(correlation=True), fit.icc()]
+    kinds = within_covariance, partial(within_covariance, correlation=True), intraclass_correlation
+    tables = [for_each_marker(each, result, None, None) for each in kinds]
     name = tables[0].index.name
     shown = [f"{name} {_number(time) if isinstance(time, float) else time}" for time in tables[0].index]
     return [
-        _heading("Covariance within a subject"),
+        _heading(f"Covariance within a subject{_of(names)}"),
         _text(
             "The covariance of one subject's markers, with other predictors at their mean or reference level."
             + " It is on the model's scale, before any limit or rating."
-            * bool(fit.result.blueprint.joint.curve or encoding.model.limits)
+            * bool(result.blueprint.joint.curve or encoding.model.limits)
             + " The visits have no order, so these are any two." * (encoding.time is None)
         ),
         _table(tables[0].set_axis(shown).set_axis(shown, axis=1)),
@@ -163,32 +184,35 @@ def _covariance(fit: Analysed, withheld: Withheld) -> list[str]:
     ]
 
 
-def _effects(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
-    contrasts, individuals = Contrasts(fit.result), withheld.individuals
+def _effects(fit: Analysed, prefix: str, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
+    contrasts, individuals, rare = Contrasts(fit.result, prefix), withheld.individuals, withheld.predictors[prefix]
     if not contrasts.predictors:
         return []
-    table = withheld.rows(effects(fit.result, None)).drop(columns="scale")
+    table = outcome_effects(contrasts, {}).drop(columns="scale")
+    table = table[~table.index.isin(rare, 0)]
     table = table.rename(columns={contrasts.measure: contrasts.family.effect_scale})
     table[["value", "against"]] = table[["value", "against"]].map(
         lambda each: each if isinstance(each, str) else _number(each)
     )
     parts = [
-        _heading("Effects on the outcome"),
+        _heading(f"Effects on {Names(fit.result.blueprint.encoding, labels).of(prefix[:-1]) or 'the outcome'}"),
         _text(
             f"{'Estimates' if fit.result.maximum else 'Posterior medians'} and 95% intervals, "
             "with the other predictors at their mean or reference level."
+            + " The SD of a term that follows the marker is that at entry."
+            * any(map(COURSE.fullmatch, contrasts.predictors))
         ),
         _table(table),
     ]
-    if curves := [
-        name for name in contrasts.predictors if contrasts.is_continuous(name) and name not in withheld.predictors
-    ]:
+    if curves := [name for name in contrasts.predictors if contrasts.is_continuous(name) and name not in rare]:
         rug = "subjects' own estimates" if individuals and fit.has_data else "percentiles of the fitted population"
         parts += [
-            _image(plots.effects(fit, curves, individuals=individuals, labels=labels), "Effect curves"),
+            _image(
+                plots.effects(fit, curves, outcome=prefix[:-1], individuals=individuals, labels=labels), "Effect curves"
+            ),
             _text(f"The rugs mark {rug}."),
         ]
-    if fit.has_data:
+    if fit.has_data and isinstance(fit.result.blueprint, Blueprint):
         with warnings.catch_warnings(record=True, action="always", category=DataWarning) as problems:
             table = fit.comparators()
         parts += [_heading("Beside simpler methods"), *_comparators(withheld.rows(table, 1), individuals)]
@@ -228,24 +252,24 @@ def _comparators(table: pd.DataFrame, individuals: bool) -> list[str]:
 
 def _data(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
     encoding, individuals, rows = fit.result.blueprint.encoding, withheld.individuals, printing.data_rows(fit.result)
-    if not individuals:
-        rows.pop("knots of the baseline", None)  # each is close to one subject's time
-    if withheld.has_rare_class:
-        rows["outcome"] = f"of {withheld.with_outcome:,} subjects; a class has under {LEAST_CELL}"
+    for prefix, data in withheld.data.items():
+        if not individuals:
+            rows.pop(f"{prefix}knots of the baseline", None)  # each is close to one subject's time
+        if withheld.has_rare_class(prefix):
+            rows[f"{prefix}outcome"] = f"of {data.with_outcome:,} subjects; a class has under {LEAST_CELL}"
     parts = [_heading("Data"), _table(pd.Series(rows).to_frame(), "words", header=False)]
-    if ordered := stand_in(encoding):
+    if ordered := stand_in(encoding.markers[0]):
         parts.append(_text(f"The model has no `time`, so this page shows {ordered}."))
-    if not fit.has_data:
-        return parts
-    cohort = fit.cohort
-    wave = waves(cohort.tables, encoding)
-    table = describe(encoding, cohort, wave, pd.DataFrame(), None, shared=not individuals)
-    parts += [_table(table), _text(without_wave(encoding, wave), "note")]
-    if table.columns.isin(wave.cat.categories).any():
-        figure = draw_missingness(encoding, cohort, wave, 1 if individuals else LEAST_CELL, labels)
-        parts.append(_image(figure, "Patterns of missing visits"))
-    if individuals:
-        parts.append(_image(draw_spaghetti(encoding, cohort, 10, 0, labels), "Some subjects' markers"))
+    for names in _each_marker(fit, labels) if fit.has_data else []:
+        cohort = names.cohort(fit.cohort)
+        wave = waves(cohort.tables, names.encoding)
+        table = describe(names.encoding, cohort, wave, pd.DataFrame(), None, not individuals, encoding.outcomes)
+        parts += [_table(table), _text(without_wave(names.encoding, wave), "note")]
+        if table.columns.isin(wave.cat.categories).any():
+            figure = draw_missingness(names, cohort, wave, 1 if individuals else LEAST_CELL)
+            parts.append(_image(figure, "Patterns of missing visits"))
+        if individuals:
+            parts.append(_image(draw_spaghetti(names, fit.cohort, 10, 0), "Some subjects' markers"))
     return parts
 
 
@@ -260,11 +284,13 @@ def _subjects(fit: Analysed, individuals: bool, labels: Mapping[str, str] | None
         ),
         _image(plots.subject_effects(fit, tails=individuals, labels=labels), "Histograms of the subjects' effects"),
     ]
-    return parts + ([_image(plots.fitted(fit, labels=labels), "Observed and fitted markers")] if individuals else [])
+    for prefix in fit.result.markers if individuals else []:
+        parts.append(_image(plots.fitted(fit, marker=prefix[:-1], labels=labels), "Observed and fitted markers"))
+    return parts
 
 
 def _checks(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
-    table = withheld.checks(fit.all_checks())
+    table = withheld.all_checks(fit.all_checks())
     verdicts = table["passed"].map({True: "passed", False: "FAILED"}).fillna("not checked")
     return [
         _heading("Checks"),

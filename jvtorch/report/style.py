@@ -4,13 +4,17 @@ import io
 import math
 import textwrap
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jvtorch.data.cohort import Encoding
+from jvtorch.analysis.parts import choose_prefix
+from jvtorch.data.cohort import Cohort
+from jvtorch.data.composite import AnyCohort, AnyEncoding
+from jvtorch.parameters.prefixes import split_prefix
 from jvtorch.values.disclosure import LEAST_CELL
 
 BLUE, ORANGE, GREY, INK = "#2166ac", "#c8551b", "#9aa3ab", "#222222"
@@ -69,20 +73,43 @@ def histogram(axis: Axes, values: np.ndarray, bars: int, ends: tuple[float, floa
 
 
 class Names:
-    """Axis labels. `labels` gives columns, or any of the model's names, as the user wants them shown."""
+    """Axis labels for one marker and one outcome, by default the first.
 
-    def __init__(self, encoding: Encoding, labels: Mapping[str, str] | None) -> None:
-        self.encoding, self.labels = encoding, dict(labels or {})
+    `labels` gives columns, or any of the model's names, as the user wants them shown.
+    """
+
+    def __init__(
+        self,
+        whole: AnyEncoding,
+        labels: Mapping[str, str] | None,
+        marker: str | None = None,
+        outcome: str | None = None,
+    ) -> None:
+        self.whole, self.labels = whole, dict(labels or {})
+        self.marker_prefix = choose_prefix(whole.model.markers, marker, "marker")
+        self.outcome_prefix = choose_prefix(whole.model.outcomes, outcome, "outcome")
+        self.encoding = encoding = dict(zip(whole.model.markers, whole.markers, strict=True))[self.marker_prefix]
+        self.of_outcome = dict(zip(whole.model.outcomes, whole.outcomes, strict=True)).get(
+            self.outcome_prefix, encoding
+        )
         self.marker = self.of(encoding.model.marker_response.text)
         words = (
             "transformed " if encoding.model.transform else "underlying " * (encoding.model.distribution == "ordinal")
         )
         self.modelled = words + self.marker
         self.time = self.of(encoding.time) if encoding.time else "no order without `time`"
-        response = encoding.model.outcome_response
-        self.outcome = self.of(response.text) if response else ""
-        self.family, levels = encoding.model.family_type, encoding.outcome_levels
-        self.event = f"{self.outcome} = {levels[1]}" if len(levels) == 2 else self.outcome
+        response, self.levels = self.of_outcome.model.outcome_response, self.of_outcome.outcome_levels
+        self.outcome = self.of(self.outcome_prefix[:-1] or response.text) if response else ""
+        self.family, is_event = self.of_outcome.model.family_type, len(self.levels) == 2
+        is_named = self.outcome_prefix or (self.of_outcome.outcome and self.of_outcome.outcome.response)
+        self._is_bare = bool(is_named) and self.levels == ("0", "1")
+        self.event = self.group(1) if is_event else self.outcome
+
+    def cohort(self, whole: AnyCohort) -> Cohort:
+        """The marker's, with the outcome's observations."""
+        marker = dict(zip(self.whole.model.markers, whole.markers, strict=True))[self.marker_prefix]
+        outcome = dict(zip(self.whole.model.outcomes, whole.outcomes, strict=True)).get(self.outcome_prefix, marker)
+        return replace(marker, observations=outcome.observations)
 
     def of(self, name: str) -> str:
         """A column's label."""
@@ -90,15 +117,20 @@ class Names:
 
     def group(self, outcome: float) -> str:
         """The subjects with an outcome, as `Cohort.outcome` has it."""
-        if self.encoding.outcome is None:
+        if self.of_outcome.outcome is None:
             return "all subjects"
         if math.isnan(outcome):
             return f"{self.outcome} unknown"
-        levels = self.encoding.outcome_levels
+        if self._is_bare:
+            return self.outcome if outcome else f"not {self.outcome}"
+        levels = self.levels
         return f"{self.outcome} = {levels[int(outcome)] if levels else format(outcome, '.4g')}"
 
     def predictor(self, name: str) -> str:
         """A covariate's label, or a subject's own effect with its units."""
+        prefix, own = split_prefix(name)
+        if prefix in self.whole.model.markers and prefix != self.marker_prefix:
+            return Names(self.whole, self.labels, prefix[:-1]).predictor(name)
         slopes = [column for column in self.encoding.random.names if column != "Intercept"]
         marker, spread = self.modelled, "scale" if self.encoding.model.distribution == "student_t" else "SD"
         meanings = {
@@ -113,4 +145,4 @@ class Names:
             "sd": f"{spread} of {marker}",
             "log_variance": f"log variance of {marker}",
         }
-        return self.labels.get(name, meanings.get(name, name))
+        return self.labels.get(name, meanings.get(own, name))

@@ -31,7 +31,8 @@ from jvtorch.runtime.tensors import list_tensors, map_tensors
 type Function = Callable[..., Sequence[Tensor]]
 # Sizes to trace with: distinct, so that no two axes are taken for one, and typical, to guide the code generator.
 EXAMPLE_SIZES = {"c": 8, "n": 1000, "k": 11, "p": 23, "r": 29, "m": 31, "z": 37, "s": 41, "i": 13, "j": 17}
-EXAMPLE_SIZES |= {"e": 19, "d": 43, "t": 7}
+LENGTH_AXES = ["m", *map(chr, range(256, 320))]  # for arguments that have many lengths
+EXAMPLE_SIZES |= {"e": 19, "d": 43, "t": 7} | {axis: size for size, axis in enumerate(LENGTH_AXES[1:], 44)}
 OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "fast",
     "cpp.threads": 1,

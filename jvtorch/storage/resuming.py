@@ -17,7 +17,7 @@ import torch
 from jvtorch.errors import InputError, Stopped
 from jvtorch.fitting.keeper import Checkpoint, Keeper
 from jvtorch.fitting.options import Options
-from jvtorch.formulas.specification import Specification
+from jvtorch.formulas.composite import Model
 from jvtorch.inference.sampler import SamplerState
 from jvtorch.storage import checkpoint
 from jvtorch.values.columns import label
@@ -51,7 +51,7 @@ class FileKeeper(Keeper):
         """Keep other processes from the checkpoint."""
         return exclusive(self.path)
 
-    def load(self, model: Specification, fingerprint: dict[str, str], device: torch.device) -> Checkpoint | None:
+    def load(self, model: Model, fingerprint: dict[str, str], device: torch.device) -> Checkpoint | None:
         """The saved run, if there is one. A file that holds anything else is an error, and is left alone."""
         if not self.path.exists():
             return None
@@ -67,7 +67,7 @@ class FileKeeper(Keeper):
             replace(self.options, chains=len(saved.state.point.position))
         return saved
 
-    def _difference(self, saved: Checkpoint, model: Specification, fingerprint: dict[str, str]) -> str | None:
+    def _difference(self, saved: Checkpoint, model: Model, fingerprint: dict[str, str]) -> str | None:
         before, now = (model_settings(each) for each in (saved.blueprint.encoding.model, model))
         before |= {"method": saved.method, "seed": saved.seed}
         now |= {"method": self.options.method, "seed": saved.seed if self.options.seed is None else self.options.seed}
@@ -117,12 +117,13 @@ def data_difference(saved: dict[str, str], given: dict[str, str]) -> str | None:
     return f"its data differ in {', '.join(changed)}" if changed else None
 
 
-def model_settings(model: Specification) -> dict[str, Any]:
+def model_settings(model: Model) -> dict[str, Any]:
     """A model's arguments as a flat table, under names that can go into a message."""
     settings = model.arguments()
     for group, words in (("priors", "prior for"), ("reference", "reference level of")):
         settings |= {f"{words} {key}": label(value) for key, value in settings.pop(group).items()}
-    del settings["effect_covariates"]  # the default may mean the same as a formula
+    if not isinstance(settings["effect_covariates"], dict):  # the default may mean the same as a formula
+        del settings["effect_covariates"]
     if model.effect_terms:
         settings["list of effect covariates"] = [":".join(each.text for each in term) for term in model.effect_terms]
     until = settings["until"]

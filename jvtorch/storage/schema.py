@@ -11,17 +11,22 @@ import torch
 
 from jvtorch.data.average_visit import AverageVisit
 from jvtorch.data.cohort import Centred, Encoding
+from jvtorch.data.composite import CompositeEncoding
 from jvtorch.data.effect_covariates import EffectCovariates
 from jvtorch.data.responses import OutcomeCoding
 from jvtorch.density.renewed import PointsState
 from jvtorch.effects.covariance import EffectCovariance
+from jvtorch.effects.joined import JoinedLayout
 from jvtorch.effects.layout import EffectLayout
 from jvtorch.effects.traits import AverageDesigns, Shifts
 from jvtorch.fitting.blueprint import Blueprint
+from jvtorch.fitting.composite import CompositeBlueprint
 from jvtorch.fitting.keeper import Checkpoint
 from jvtorch.fitting.result import DataUsed, Result, RunRecord
 from jvtorch.fitting.wald import Maximum
+from jvtorch.formulas.composite import Composite
 from jvtorch.formulas.design import Design
+from jvtorch.formulas.parts import MarkerPart, OutcomePart
 from jvtorch.formulas.specification import Specification
 from jvtorch.inference.hmc import Point
 from jvtorch.inference.maximum import MaximumState
@@ -30,6 +35,7 @@ from jvtorch.inference.svi import VariationalState
 from jvtorch.inference.target import Gaussian
 from jvtorch.inference.transport import Bend, Transport
 from jvtorch.integrals.base import Quadrature
+from jvtorch.joint.composite import CompositeParameters
 from jvtorch.joint.parameters import JointParameters
 from jvtorch.joint.spread import Spread
 from jvtorch.markers.between import BetweenVariance
@@ -41,6 +47,7 @@ from jvtorch.markers.table import DISTRIBUTIONS
 from jvtorch.markers.transform import SplineTransform
 from jvtorch.outcomes.base import Family
 from jvtorch.outcomes.parameters import OutcomeParameters, Recentring
+from jvtorch.outcomes.survival.moving import MovingHazard
 from jvtorch.outcomes.table import FAMILIES
 from jvtorch.parameters.blocks import Affine
 
@@ -77,6 +84,19 @@ def _blueprint(**attributes: Any) -> Blueprint:
     return blueprint.with_outcome(replace(outcome, predictor=predictor))
 
 
+def _composite_blueprint(**attributes: Any) -> CompositeBlueprint:
+    """See `_blueprint`."""
+    blueprint = CompositeBlueprint(**attributes | {"encoding": attributes["encoding"].with_terms()})
+    layout, parts = blueprint.joint.layout, zip(blueprint.joint.outcomes, blueprint.encoding.outcomes, strict=True)
+    return blueprint.with_outcomes(
+        [replace(own, predictor=part.predictor(layout, own.covariate_scaling, own.knots)) for own, part in parts]
+    )
+
+
+MODEL_FIELDS = (
+    "subject marker random outcome family variance random_variance correlate time residual until reference priors "
+    "rounding levels baseline effect_covariates distribution limits transform between_variance random_inertia"
+)
 SCHEMA = {
     "fit": Record(Result, "blueprint draws statistics data run cohort_spread maximum"),
     "checkpoint": Record(
@@ -86,7 +106,7 @@ SCHEMA = {
     "data": Record(
         DataUsed,
         "subjects visits without_visits with_outcome classes floored visits_left_out outcomes_left_out date_columns "
-        "fingerprint subjects_left_out censored",
+        "fingerprint subjects_left_out censored parts",
     ),
     "run": Record(RunRecord, "method seed device compiled rule quadrature_error warmup settled modes pareto_k"),
     "spread": Record(Spread, "centre covariance shares means variances"),
@@ -97,16 +117,23 @@ SCHEMA = {
     "encoding": Record(
         Encoding,
         "model marker fixed random variance varying typical_visit time typical_times covariates outcome typical "
-        "effect_covariates average_visit own_variance between",
+        "effect_covariates average_visit own_variance between needed_traits",
     ),
-    "model": Record(
-        Specification,
-        "subject marker random outcome family variance random_variance correlate time residual until reference priors "
-        "rounding levels baseline effect_covariates distribution limits transform between_variance random_inertia",
+    "model": Record(Specification, MODEL_FIELDS),
+    "composite model": Record(Composite, "arguments=given"),
+    "marker model": Record(MarkerPart, f"{MODEL_FIELDS} shared_covariates own_covariates"),
+    "outcome model": Record(OutcomePart, f"{MODEL_FIELDS} marker_names ends"),
+    "composite blueprint": Record(
+        CompositeBlueprint,
+        "encoding parameters=joint floors weakly_identified hazard_nodes hazard_error",
+        _composite_blueprint,
     ),
+    "composite encoding": Record(CompositeEncoding, "model markers outcomes changing rates"),
+    "composite parameters": Record(CompositeParameters, "layout markers outcome_prefixes outcomes=outcome_blocks"),
+    "joined layout": Record(JoinedLayout, "prefixes markers read"),
     "design": Record(Design, "levels transform_state names owners", lambda **rest: Design([], **rest)),
     "centred": Record(Centred, "design centre"),
-    "coding": Record(OutcomeCoding, "levels response offset entry duration"),
+    "coding": Record(OutcomeCoding, "levels response offset entry duration strata unseen censored_codes"),
     "effect_covariates": Record(EffectCovariates, "design stand_ins centre root"),
     "average_visit": Record(AverageVisit, "steady visits weights"),
     "floor": Record(Floor, "rounding heavily_tied exact"),
@@ -137,7 +164,10 @@ SCHEMA = {
     "transport": Record(Transport, "base bends"),
     "gaussian": Record(Gaussian, "centre scale"),
     "bend": Record(Bend, "normal offset push skew"),
-} | {f"family {name}": Record(kind, kind.stored) for name, kind in (FAMILIES | {"none": Family}).items()}
+} | {
+    f"family {name}": Record(kind, kind.stored)
+    for name, kind in (FAMILIES | {"none": Family, "moving": MovingHazard}).items()
+}
 SCHEMA |= {f"marker {name}": Record(kind, "") for name, kind in DISTRIBUTIONS.items() if name != "ordinal"}
 _NAMES = {record.kind: name for name, record in SCHEMA.items()}
 

@@ -8,8 +8,8 @@ from scipy import special, stats
 
 import jvtorch as jv
 from jvtorch.analysis.analysed import Analysed
-from jvtorch.analysis.simulation.frames import at_values
 from jvtorch.analysis.simulation.simulator import Simulator, seeded
+from jvtorch.analysis.simulation.values import at_values
 from jvtorch.integrals import collapsed
 
 PAPER, VALUES = jv.examples.PAPER_MODEL, jv.examples.PAPER_VALUES

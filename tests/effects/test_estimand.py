@@ -11,7 +11,7 @@ from helpers import by_ml, drawn_effects, encode, posterior_of
 from scipy import special, stats
 
 import jvtorch as jv
-from jvtorch.analysis.simulation.frames import at_values
+from jvtorch.analysis.simulation.values import at_values
 from jvtorch.integrals.integrand import Integrand
 from jvtorch.integrals.quadrature import stretched_rule
 

@@ -149,7 +149,7 @@ def test_a_constant_subject_is_floored(small):
     for marker in ("y ~ 1", "y ~ t"):
         blueprint, *_ = posterior_of(jv.JointModel("id", marker), visits)
         integrator = blueprint.integrator(encode(jv.JointModel("id", marker), visits)[1])
-        assert integrator.floored == 1
+        assert integrator.floored == (1,)
         assert float(integrator.subjects.floor[0] * blueprint.joint.marker.log_squared_unit.exp()) == pytest.approx(
             59 * 0.25, rel=0.1
         )

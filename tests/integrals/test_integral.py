@@ -8,7 +8,7 @@ from helpers import drawn_effects, encode, posterior_of, ragged
 from scipy import integrate, special, stats
 
 import jvtorch as jv
-from jvtorch.analysis.simulation.frames import at_values
+from jvtorch.analysis.simulation.values import at_values
 from jvtorch.density.pyro_models import sample_subjects
 from jvtorch.formulas.design import _rcs
 from jvtorch.integrals.checked import LADDER

@@ -5,7 +5,7 @@ import torch
 from helpers import encode
 
 from jvtorch.examples import CASES, cohort
-from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.preparing import prepare
 from jvtorch.integrals.kernel import compiled_kernel, kernel
 from jvtorch.integrals.quadrature import stretched_rule
 

@@ -14,7 +14,7 @@ from scipy import stats
 import jvtorch as jv
 from jvtorch.density.renewed import PointsPosterior
 from jvtorch.examples import CASES, MARKER_CASES, cohort
-from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.preparing import prepare
 from jvtorch.integrals.base import Quadrature
 from jvtorch.integrals.points import integrator as analyses
 from jvtorch.integrals.points.lattice import lattice, scores, uniforms

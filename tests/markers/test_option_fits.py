@@ -11,7 +11,7 @@ from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import jvtorch as jv
 from jvtorch.examples import MARKER_CASES, cohort, design
-from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.preparing import prepare
 
 MODEL = jv.JointModel("id", "y ~ t", time="t")
 ALONE = {"outcome": None, "random": "1"}

@@ -8,7 +8,7 @@ import torch
 from helpers import drawn_effects, encode
 from scipy import integrate, special, stats
 
-from jvtorch.analysis.simulation.frames import at_values
+from jvtorch.analysis.simulation.values import at_values
 from jvtorch.density.pyro_models import sample_subjects
 from jvtorch.examples import MARKER_CASES, Case, design
 from jvtorch.markers.contaminated import ContaminatedMarker

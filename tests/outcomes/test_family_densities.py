@@ -12,7 +12,7 @@ from helpers import assert_matches, drawn_effects, encode, posterior_of, quick
 from scipy import integrate, special, stats
 
 import jvtorch as jv
-from jvtorch.analysis.simulation.frames import at_values
+from jvtorch.analysis.simulation.values import at_values
 from jvtorch.density.pyro_models import outcome_distribution, sample_subjects
 from jvtorch.examples import CASES, Case, cohort
 from jvtorch.integrals.base import Quadrature

@@ -18,7 +18,7 @@ from jvtorch.cli.main import main
 from jvtorch.data import ordering
 from jvtorch.density import posterior
 from jvtorch.examples import CASES, PAPER_MODEL, cohort
-from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.preparing import prepare
 from jvtorch.inference import mode, sampler
 from jvtorch.integrals import chunks, cohort_likelihood
 from jvtorch.integrals.checked import TOLERANCE
@@ -59,7 +59,7 @@ import torch
 import jvtorch as jv
 from jvtorch.data.cohort import encode_cohort
 from jvtorch.density.posterior import Posterior
-from jvtorch.fitting.pilot import prepare
+from jvtorch.fitting.preparing import prepare
 from jvtorch.density.renewed import PointsPosterior
 from jvtorch.integrals import chunks
 from jvtorch.integrals.shards import launched

@@ -1,6 +1,7 @@
 """The two-stage fits and the summary measures that the joint model is compared with."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from jvtorch.analysis.least_squares import SubjectRegression
 from jvtorch.analysis.occasions import NO_ORDER, Occasions
-from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.data.cohort import Cohort
 from jvtorch.errors import DataWarning, InputError
 from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.pilot import MarkerMode, fit_marker, scale_outcome
 from jvtorch.fitting.wald import NORMAL_QUANTILE
+from jvtorch.formulas.composite import Composite, Model
+from jvtorch.formulas.specification import Specification
 from jvtorch.integrals.base import Index
 from jvtorch.outcomes.regressions import regress
 
@@ -22,9 +25,19 @@ PER_SD = ", per SD"
 MODE_SUBJECTS = 20_000  # more would not move the empirical Bayes estimates
 
 
-def two_stage(encoding: Encoding, cohort: Cohort, knots: dict[str, list[float]] | None = None) -> pd.DataFrame:
+def require_plain(model: Model, what: str) -> Specification:
+    """For an analysis of one summary for each subject."""
+    if isinstance(model, Composite):
+        raise InputError(
+            f"{what} takes one marker and one outcome, whose terms are fixed for each subject. It has no form for "
+            "several, nor for value(), changing covariates, strata() or Interval()."
+        )
+    return model
+
+
+def two_stage(encoding: Any, cohort: Any, knots: dict[str, list[float]] | None = None) -> pd.DataFrame:
     """See `JointModel.two_stage`. `knots` are those of a fit, where the table is to stand beside one."""
-    if encoding.covariates is None:
+    if require_plain(encoding.model, "A two-stage fit").outcome is None:
         raise InputError("A two-stage fit needs a model with an outcome.")
     mode = fit_marker(encoding, cohort, MODE_SUBJECTS // (10 if encoding.model.beyond_normal else 1))
     blueprint = mode.blueprint.with_outcome(scale_outcome(mode, cohort, knots))

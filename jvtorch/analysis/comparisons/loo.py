@@ -2,16 +2,17 @@
 
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from jvtorch.data.cohort import Cohort
+from jvtorch.data.composite import AnyCohort
 from jvtorch.data.ordering import sort_rows
 from jvtorch.errors import ConvergenceWarning, InputError
-from jvtorch.fitting.blueprint import Blueprint
+from jvtorch.fitting.composite import AnyBlueprint
 from jvtorch.fitting.result import Result
 from jvtorch.inference.diagnostics import MAX_PARETO_K, smooth_weights
 from jvtorch.integrals.base import enough
@@ -22,7 +23,7 @@ LEAST_DRAWS, MOST_DRAWS, DRAWS_TIMES_SUBJECTS = 400, 2000, 500_000
 EVEN_WEIGHTS = 0.5  # log weights with a smaller range have no tail to smooth, and get no k-hat
 
 
-def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
+def pointwise_loo(result: Result, cohort: AnyCohort) -> pd.DataFrame:
     """Each subject's expected log predictive density with its own effects integrated out, and its k-hat."""
     size = len(cohort.counts)
     population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, enough(LEAST_DRAWS, size), MOST_DRAWS)))
@@ -35,7 +36,7 @@ def pointwise_loo(result: Result, cohort: Cohort) -> pd.DataFrame:
     return frame
 
 
-def subject_log_likelihood(result: Result, cohort: Cohort, population: Population) -> np.ndarray:
+def subject_log_likelihood(result: Result, cohort: AnyCohort, population: Population) -> np.ndarray:
     """Of each subject's marker and outcome, with its own effects integrated out, (subjects, draws)."""
     return result.integrator(cohort).map_likelihoods(lambda joint, marker: joint, population)
 
@@ -66,43 +67,35 @@ def summarise_loo(pointwise: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame([row | {"p_loo": pointwise["p_loo"].sum(), "high_pareto_k": high}], ["loo"])
 
 
-def require_same_data(cohorts: Mapping[str, Cohort], blueprints: Mapping[str, Blueprint]) -> None:
+def require_same_data(cohorts: Mapping[str, AnyCohort], blueprints: Mapping[str, AnyBlueprint]) -> None:
     """Densities compare only if they are of the same numbers."""
-    (first_name, first), *others = cohorts.items()
-
-    def marker(cohort: Cohort) -> np.ndarray:
-        return cohort.marker.numpy()[sort_rows(cohort.tables.owner, [cohort.marker.numpy()])]
-
-    def measure(name: str) -> object:
-        """Classes and counts have probabilities, but numbers and times have densities."""
-        return blueprints[name].joint.outcome.family.is_continuous, [
-            each.nan_to_num(-1).tolist() for each in cohorts[name].observations[2:]
-        ]
-
-    def censored(name: str) -> object:
-        """Ratings and censored values have probabilities too."""
-        side = blueprints[name].instrument(cohorts[name].limits).read(cohorts[name].marker).side
-        return blueprints[name].encoding.model.distribution == "ordinal", 0 if side is None else int(side.abs().sum())
-
+    (first_name, first), *others = ((name, _what_is_scored(cohorts[name], blueprints[name])) for name in cohorts)
     for name, other in others:
-        same = {
-            "subjects": len(first.ids) == len(other.ids) and bool((first.ids == other.ids).all()),
-            "visits": first.counts.equal(other.counts),
-            "marker values or transform": np.array_equal(marker(first), marker(other)),
-            "`limits` or use of an ordinal marker (a probability is not a density; use fit.check())": censored(
-                first_name
+        for what in (what for what in first if first[what] != other[what]):
+            raise InputError(
+                f"The fits {first_name!r} and {name!r} differ in their {what}, so LOO cannot compare them."
             )
-            == censored(name),
-            "outcomes (a missing covariate leaves an outcome out)": first.outcome.nan_to_num(-1).equal(
-                other.outcome.nan_to_num(-1)
-            ),
-            "kind of outcome, or its times": measure(first_name) == measure(name),
-        }
-        for what, agrees in same.items():
-            if not agrees:
-                raise InputError(
-                    f"The fits {first_name!r} and {name!r} differ in their {what}, so LOO cannot compare them."
-                )
+
+
+def _what_is_scored(cohort: AnyCohort, blueprint: AnyBlueprint) -> dict[str, list[Any]]:
+    """In no order of the parts. Ratings, censored values, classes and counts have probabilities, not densities."""
+    markers, censored, outcomes, times = [], [], [], []
+    for part, own in zip(blueprint.markers, cohort.markers, strict=True):
+        side, values = part.instrument(own.limits).read(own.marker).side, own.marker.numpy() + 0.0
+        markers.append(values[sort_rows(own.tables.owner, [values])].tobytes())
+        censored.append((part.encoding.model.distribution == "ordinal", 0 if side is None else int(side.abs().sum())))
+    for block, own in zip(blueprint.joint.outcomes, cohort.outcomes, strict=True):
+        value, _, *follow_up, _ = (each.nan_to_num(-1).tolist() for each in own.observations)
+        outcomes.append(value)
+        times.append((block.family.is_continuous, follow_up))
+    return {
+        "subjects": cohort.ids.tolist(),
+        "visits": cohort.counts.tolist(),
+        "marker values or transform": sorted(markers),
+        "`limits` or use of an ordinal marker (a probability is not a density; use fit.check())": sorted(censored),
+        "outcomes (a missing covariate leaves an outcome out)": sorted(outcomes),
+        "kind of outcome, or its times": sorted(times),
+    }
 
 
 def compare_loo(pointwise: Mapping[str, pd.DataFrame]) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -12,17 +13,27 @@ lazy from statsmodels.regression.linear_model import OLS
 from jvtorch.analysis.comparisons.comparators import methods_table, wald_table
 from jvtorch.analysis.occasions import Occasions
 from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.data.composite import AnyCohort, AnyEncoding
 from jvtorch.errors import InputError, require_known
-from jvtorch.fitting.blueprint import WorkingVisits
 from jvtorch.fitting.covariance_design import MAX_GRID
 from jvtorch.fitting.pilot import marker_parameters
+from jvtorch.fitting.subjects import WorkingVisits
+from jvtorch.parameters.prefixes import prefixed
 
 WORKING = ("independence", "exchangeable", "ar1", "unstructured")
 UNSETTLED = "the iterations did not settle. Choose a simpler working correlation"
 
 
-def population_mean(encoding: Encoding, cohort: Cohort, working: Sequence[str]) -> pd.DataFrame:
+def population_mean(encoding: AnyEncoding, cohort: AnyCohort, working: Sequence[str]) -> pd.DataFrame:
     """See `JointModel.population_mean`."""
+    parts = zip(encoding.model.markers, encoding.markers, cohort.markers, strict=True)
+    tables = [
+        _of_marker(part, own, working).rename(index=partial(prefixed, prefix), level=1) for prefix, part, own in parts
+    ]
+    return pd.concat(tables).loc[list(tables[0].index.unique(0))]
+
+
+def _of_marker(encoding: Encoding, cohort: Cohort, working: Sequence[str]) -> pd.DataFrame:
     working = [working] if isinstance(working, str) else working
     require_known("working correlation", working, WORKING)
     joint, order = marker_parameters(encoding, cohort, cohort.marker), cohort.tables.time_order(encoding.time)

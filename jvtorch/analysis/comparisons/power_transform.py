@@ -12,14 +12,17 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import minimize_scalar
 
+from jvtorch.analysis.comparisons.comparators import require_plain
 from jvtorch.analysis.contrasts import effects
 from jvtorch.data.cohort import encode_cohort
+from jvtorch.data.composite_tables import as_the_data_need
 from jvtorch.data.reading import read_cohort
 from jvtorch.errors import ConvergenceWarning, InputError
 from jvtorch.fitting.keeper import Keeper
 from jvtorch.fitting.options import Options
 from jvtorch.fitting.pilot import fit_marker
 from jvtorch.fitting.run import fit_cohort
+from jvtorch.formulas.composite import Model
 from jvtorch.formulas.design import spline_argument
 from jvtorch.formulas.latent import is_latent_factor, knot_setting
 from jvtorch.formulas.specification import Specification
@@ -34,19 +37,20 @@ LIKELIHOOD_SUBJECTS = 20_000
 
 
 def power_sensitivity(
-    model: Specification,
+    given: Model,
     visits: pd.DataFrame,
     subjects: pd.DataFrame | None,
     powers: Sequence[float] | None,
     options: Options,
 ) -> pd.DataFrame:
     """See `JointModel.power_sensitivity`."""
+    model = require_plain(as_the_data_need(given, visits, subjects), "power_sensitivity")
     if model.outcome is None:
         raise InputError("The sensitivity of the outcome's effects needs a model with an outcome.")
     if model.transform or model.distribution == "ordinal":
         raise InputError("This model learns the marker's scale itself, so no power of the marker would change it.")
     own = _written_power(model.marker_response)
-    raw = (plain := read_cohort(_with_power(model, 1), visits, subjects)[1]).marker
+    raw = (plain := read_cohort(_with_power(model, 1), visits, subjects)[1].markers[0]).marker
     name, values = model.marker_response.variables[0], raw.numpy()
     if values.min() < 0:
         raise InputError(f"A power transform needs a marker of zero or more, but {name} reaches {values.min():g}.")

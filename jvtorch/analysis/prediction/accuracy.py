@@ -26,7 +26,19 @@ class Pairs(NamedTuple):
 
 
 def read_pairs(predictions: pd.DataFrame) -> dict[str, Pairs]:
-    """The pairs of a frame of predictions: under "" or, for several classes, under each class against the rest."""
+    """The pairs of a frame of predictions: under "", or under each outcome's name and each class against the rest."""
+    named = [name.removesuffix("outcome") for name in map(str, predictions) if name.endswith(".outcome")]
+    if not named:
+        return _outcome_pairs(predictions)
+    parts = {prefix: predictions.filter(regex=f"^{re.escape(prefix)}") for prefix in named}
+    return {
+        (prefix + level).removesuffix("."): pairs
+        for prefix, part in parts.items()
+        for level, pairs in _outcome_pairs(part.set_axis(part.columns.str.removeprefix(prefix), axis=1)).items()
+    }
+
+
+def _outcome_pairs(predictions: pd.DataFrame) -> dict[str, Pairs]:
     classes = {match[1]: name for name in predictions if (match := re.fullmatch(r"risk\[(.*)\]", str(name)))}
     names = classes or {"": "expected" if "expected" in predictions else "risk"}
     require_known("column", ["outcome", *names.values()], predictions.columns)
@@ -45,7 +57,8 @@ def accuracy(predictions: pd.DataFrame) -> pd.DataFrame:
 
     For `risk`, or each `risk[class]` against the rest: AUC, Brier score and logistic calibration. A column `weight`
     allows for censoring. For `expected`: the squared and absolute errors, and linear calibration. Calibration is
-    perfect at intercept 0 and slope 1. The AUC's standard error is DeLong's.
+    perfect at intercept 0 and slope 1. The AUC's standard error is DeLong's. With several outcomes, each column
+    has its prefix, as in `death.outcome` and `death.risk`.
     """
     rows: dict[str, tuple[float, float]] = {}
     for level, pairs in read_pairs(predictions).items():

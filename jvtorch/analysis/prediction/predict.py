@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 
 from jvtorch.analysis.prediction.forecast import forecast
-from jvtorch.analysis.prediction.risks import risks
-from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.analysis.prediction.risks import risks, with_what_is_ignored
+from jvtorch.analysis.subject_effects import visit_counts
+from jvtorch.data.composite import AnyEncoding, AnyTables
 from jvtorch.data.frames import indexed_columns
 from jvtorch.data.ordering import sort_rows
+from jvtorch.data.responses import entry_times
 from jvtorch.data.subject_ids import match_subjects
-from jvtorch.data.tables import Tables, tidy_tables, visit_columns
 from jvtorch.errors import InputError, require_known
 from jvtorch.fitting.result import Result
-from jvtorch.formulas.terms import PICK, source_column
 from jvtorch.values import columns
 
 HISTORY_ROWS = 500_000  # visits copied at once, since each landmark has its own history
@@ -34,166 +34,164 @@ def require_horizon(horizon: object) -> float:
 
 
 def predict(
-    result: Result, visits: pd.DataFrame, subjects: pd.DataFrame | None, times: Times | None, horizon: float | None
+    result: Result,
+    visits: pd.DataFrame,
+    subjects: pd.DataFrame | None,
+    times: Times | None,
+    horizon: float | None,
+    event_free_at: float | str | None,
 ) -> pd.DataFrame:
     """See `Fit.predict`."""
+    encoding, tables = _read(result, visits, subjects)
+    if not encoding.model.has_follow_up:
+        for name in (
+            name for name, value in {"horizon": horizon, "event_free_at": event_free_at}.items() if value is not None
+        ):
+            raise InputError(f"`{name}` is for a survival outcome.")
+        if times is not None:
+            return _at_times(result, encoding, tables, times)
+        if not encoding.outcomes:
+            raise InputError("This model has no outcome to predict. Give `times` to forecast the marker.")
+        return risks(result, encoding.cohort(tables))
+
+    earliest = np.fmax(_entries(encoding, tables), _event_free(encoding, tables, [subjects, visits], event_free_at))
+    if times is not None and horizon is None and not (isinstance(times, str) and times == "visits"):
+        return with_what_is_ignored(_survival_curves(result, encoding, tables, times, earliest), encoding)
+    usual = next(filter(None, (each.block.family.default_horizon for each in result.outcomes.values())))
+    horizon = require_horizon(usual if horizon is None else horizon)
+    if times is not None:
+        return with_what_is_ignored(_at_times(result, encoding, tables, times, earliest, horizon), encoding)
+    tables, since = _survivors(encoding, tables, earliest)
+    return with_what_is_ignored(risks(result, encoding.cohort(tables), since[:, None] + [0, horizon]), encoding)
+
+
+def _read(result: Result, visits: pd.DataFrame, subjects: pd.DataFrame | None) -> tuple[Any, AnyTables]:
     encoding = result.blueprint.encoding
-    visits = indexed_columns(visits, "visits", encoding.model.subject)
-    limit = encoding.model.until_column
+    visits, limit = indexed_columns(visits, "visits", encoding.model.subject), encoding.model.until_column
     if limit is not None and not any(limit in each for each in (visits, subjects) if each is not None):
-        encoding = replace(encoding, model=replace(encoding.model, until=None))  # a new subject has no such limit yet
+        encoding = replace(encoding, model=encoding.model.changed(until=None))  # a new subject has no such limit yet
     tables = encoding.tables(visits, subjects, with_outcome=False)
     if len(tables.subjects) == 0:
         raise InputError("There is no subject to predict for.")
     for name in set(tables.date_columns) ^ set(result.data.date_columns):
-        if any(table[name].notna().any() for table in (tables.visits, tables.subjects) if name in table):
+        frames = tables.subjects, *(each.visits for each in tables.markers)
+        if any(frame[name].notna().any() for frame in frames if name in frame):
             raise InputError(f"Column {name!r} holds dates in the fitted data or in these, but not in both.")
-    if encoding.model.has_follow_up:
-        if times is not None and horizon is None and not (isinstance(times, str) and times == "visits"):
-            return _survival_curves(result, encoding, visits, subjects, tables, times)
-        horizon = require_horizon(result.blueprint.joint.outcome.family.default_horizon if horizon is None else horizon)
-    elif horizon is not None:
-        raise InputError("`horizon` is for a survival outcome.")
-    if times is None:
-        if encoding.covariates is None:
-            raise InputError("This model has no outcome to predict. Give `times` to forecast the marker.")
-        if horizon is None:
-            cohort = encoding.cohort(tables)
-            return risks(result, cohort, result.integrator(cohort))
-        cohort, since = _survivors(encoding, tables)
-        return risks(result, cohort, result.integrator(cohort), since[:, None] + [0, horizon])
-    if not (encoding.time if horizon is None else encoding.model.time):
-        raise InputError("Predicting at given times needs the model's `time` column.")
-    return _at_times(result, encoding, visits, subjects, tables, times, horizon)
+    return encoding, tables
 
 
-def _survivors(encoding: Encoding, tables: Tables) -> tuple[Cohort, np.ndarray]:
-    """The cohort as it stood at the time that each subject is known to have reached: its entry, or its last visit."""
-    assert encoding.outcome is not None
-    reached = np.nan_to_num(encoding.outcome.observations(tables.subjects).entry.numpy())
-    if time := encoding.model.time:
-        np.fmax.at(reached, tables.owner, tables.visits[time].to_numpy())
-        # A later row without a marker may hold a covariate. A visit without a time is taken as past.
-        tables = replace(tables, subjects=tables.known_at(time, reached).subjects)
-    return encoding.cohort(tables), reached
+def _entries(encoding: AnyEncoding, tables: AnyTables) -> np.ndarray:
+    return np.max([entry_times(each, tables.subjects) for each in encoding.model.outcomes.values()], axis=0)
+
+
+def _event_free(
+    encoding: AnyEncoding, tables: AnyTables, frames: list[pd.DataFrame | None], given: float | str | None
+) -> np.ndarray | float:
+    """`event_free_at` for each subject. Of a column's values, it takes the latest."""
+    if not isinstance(given, str):
+        if not (given is None or (isinstance(given, numbers.Real) and 0 <= float(given) < math.inf)):
+            raise InputError(f"`event_free_at` is a time on the clock of Surv(), or a column of them; it is {given!r}.")
+        return float(given or 0)
+    subject, known = encoding.model.subject, [each for each in frames if each is not None]
+    require_known("column for `event_free_at`:", [given], [name for each in known for name in each.columns])
+    frame = indexed_columns(next(each for each in known if given in each), "subjects", subject).dropna(subset=subject)
+    if columns.holds_dates(frame[given]):
+        raise InputError(f"`event_free_at` takes times on the clock of Surv(), but {given!r} holds dates.")
+    found, times = np.zeros(len(tables.subjects)), columns.require_numbers(columns.tidy(frame[given]))
+    np.fmax.at(found, match_subjects(tables.subjects.index, frame[subject]), times.to_numpy())
+    return found
+
+
+def _survivors(encoding: AnyEncoding, tables: AnyTables, earliest: np.ndarray) -> tuple[AnyTables, np.ndarray]:
+    """The tables as they stood at the time that each subject is known to have reached: at least its last visit."""
+    reached, time = earliest.copy(), encoding.model.time
+    for each in tables.markers if time else ():
+        np.fmax.at(reached, each.owner, each.visits[time].to_numpy())
+    # A later row without a marker may hold a covariate.
+    return tables.known_at(time, reached, with_untimed=True), reached
 
 
 def _survival_curves(
-    result: Result,
-    encoding: Encoding,
-    visits: pd.DataFrame,
-    subjects: pd.DataFrame | None,
-    tables: Tables,
-    times: Times,
+    result: Result, encoding: Any, tables: AnyTables, times: Times, earliest: np.ndarray
 ) -> pd.DataFrame:
     """The risk by each time, given a subject's whole history and its survival so far."""
-    model, (cohort, since) = encoding.model, _survivors(encoding, tables)
-    owner, when, _ = _landmarks(tables, encoding, times, model.time or "time")
+    time, (known, since) = encoding.model.time or "time", _survivors(encoding, tables, earliest)
+    owner, when, _ = _landmarks(tables, encoding, times, time)
     window = np.column_stack([since[owner], when])
-    table = risks(result, cohort, result.integrator(cohort), window, owner)
-    table.index = pd.MultiIndex.from_arrays([table.index, when], names=[model.subject, model.time or "time"])
-    if not model.time:
+    table = pd.concat(
+        risks(result, encoding.cohort(known.take(owner[each])), window[each]) for each in _groups(tables, owner)
+    )
+    table.index = pd.MultiIndex.from_arrays([tables.subjects.index[owner], when], names=[encoding.model.subject, time])
+    if not encoding.model.time:
         return table
-    markers = _at_times(result, encoding, visits, subjects, tables, times, None, with_risks=False).filter(like="marker")
+    markers = _at_times(result, encoding, tables, times, with_risks=False).filter(regex=r"marker(_lower|_upper)?$")
     return table.assign(**{str(name): column.array for name, column in markers.items()})
 
 
 def _at_times(
     result: Result,
-    encoding: Encoding,
-    visits: pd.DataFrame,
-    subjects: pd.DataFrame | None,
-    tables: Tables,
+    encoding: Any,
+    tables: AnyTables,
     times: Times,
-    horizon: float | None,
+    earliest: np.ndarray | None = None,
+    horizon: float | None = None,
     with_risks: bool = True,
 ) -> pd.DataFrame:
     """Treat each subject at each time as a subject of its own, whose history ends there."""
-    model, time = encoding.model, str(encoding.time)
-    needed = model.marker_predictors
+    if not (time := encoding.time if horizon is None else encoding.model.time):
+        raise InputError("Predicting at given times needs the model's `time` column.")
     owner, when, future = _landmarks(tables, encoding, times, time)
-    can_forecast = all(name in future or name not in encoding.varying for name in needed)
-    if not can_forecast and encoding.covariates is None:
-        lacking = [name for name in needed if name not in future and name in encoding.varying]
-        raise InputError(
-            f"A forecast needs {', '.join(lacking)} at each time. Give `times` as a frame with those columns."
+    rows, parts = _predictors(encoding, tables, owner, future), []
+    for chosen in _groups(tables, owner):
+        since = when[chosen] if earliest is None else np.fmax(earliest[owner[chosen]], when[chosen])
+        cohort = encoding.cohort(tables.take(owner[chosen]).known_at(time, when[chosen]))
+        window = None if horizon is None else since[:, None] + [0, horizon]
+        part = risks(result, cohort, window) if encoding.outcomes and with_risks else visit_counts(result, cohort)
+        forecasts = (
+            [forecast(result, cohort, {prefix: each.iloc[chosen] for prefix, each in rows.items()})] if rows else []
         )
-    steady = [name for name in needed if name not in encoding.varying and name not in future]
-    unpicked = [name for name in tables.subjects.columns if not PICK.fullmatch(name)]
-    constant = list(dict.fromkeys([*unpicked, *steady, *filter(None, [model.until_column])]))
-    per_subject = tidy_tables(model, visits, subjects, constant, encoding.text_columns).subjects
-    history = _History(encoding, visits, subjects, tables)
-    parts = []
-    for chosen in _groups(history.counts[owner]):
-        cohort = encoding.cohort(history.up_to(owner[chosen], when[chosen], per_subject))
-        integrator = result.integrator(cohort)
-        part = pd.DataFrame({"visits": cohort.counts.numpy()})
-        if encoding.covariates is not None and with_risks:
-            window = None
-            if horizon is not None:
-                window = np.fmax(cohort.observations.entry.numpy(), when[chosen]).clip(0)[:, None] + [0, horizon]
-            part = risks(result, cohort, integrator, window).reset_index(drop=True)
-        if can_forecast:
-            rows = per_subject.iloc[owner[chosen]].assign(
-                **{name: column.array[chosen] for name, column in future.items()}
-            )
-            part[["marker", "marker_lower", "marker_upper"]] = forecast(result, cohort, integrator, rows[needed])
-        parts.append(part)
+        parts.append(pd.concat([part.reset_index(drop=True), *forecasts], axis=1))
     shown = pd.to_datetime(when, unit="D").round("s") if time in tables.date_columns else when
     return pd.concat(parts).set_axis(
-        pd.MultiIndex.from_arrays([tables.subjects.index[owner], shown], names=[model.subject, time])
+        pd.MultiIndex.from_arrays([tables.subjects.index[owner], shown], names=[encoding.model.subject, time])
     )
 
 
-class _History:
-    """The user's rows by subject, to be cut off at any time. Rows without a marker may still hold a covariate."""
-
-    def __init__(self, encoding: Encoding, visits: pd.DataFrame, subjects: pd.DataFrame | None, tables: Tables) -> None:
-        self.encoding, self.wanted, model = encoding, list(tables.subjects.columns), encoding.model
-        picked = [source_column(name) for name in self.wanted if PICK.fullmatch(name)]
-        self.rows = visit_columns(
-            model,
-            visits,
-            subjects,
-            [*model.visit_variables, *model.limit_columns, str(encoding.time), *picked],
-            encoding.text_columns,
-        )
-        owner = tables.row_owner[tables.row_owner >= 0]
-        self.rows = self.rows.iloc[owner.argsort(kind="stable")]
-        self.counts = np.bincount(owner, minlength=len(tables.subjects))
-        # Tidy dates are numbers, so the limit must be one too.
-        is_time = model.until is not None and model.until_column is None
-        self.model = replace(model, until=float(columns.tidy(pd.Series([model.until])).iloc[0])) if is_time else model
-
-    def up_to(self, owner: np.ndarray, when: np.ndarray, per_subject: pd.DataFrame) -> Tables:
-        """Tables with a subject for each (owner, when), numbered in that order."""
-        counts, starts = self.counts[owner], (self.counts.cumsum() - self.counts)[owner]
-        number = np.repeat(np.arange(len(owner)), counts)
-        places = (starts - counts.cumsum() + counts)[number] + np.arange(len(number))
-        rows = self.rows.iloc[places].reset_index(drop=True)
-        rows = rows.assign(**{self.model.subject: number})[rows[self.encoding.time].to_numpy() <= when[number]]
-        subjects = per_subject.iloc[owner].reset_index(drop=True).assign(**{self.model.subject: np.arange(len(owner))})
-        return tidy_tables(self.model, rows, subjects, self.wanted)
+def _predictors(
+    encoding: AnyEncoding, tables: AnyTables, owner: np.ndarray, future: pd.DataFrame
+) -> dict[str, pd.DataFrame]:
+    """A row for each prediction, of each marker whose predictors are all known there."""
+    rows, lacking = {}, list[str]()
+    for prefix, part, own in zip(encoding.model.markers, encoding.markers, tables.markers, strict=True):
+        needed, varying = part.model.marker_predictors, [*part.varying, *own.varying()]
+        if unknown := [name for name in needed if name not in future and name in varying]:
+            lacking += unknown
+        else:
+            given = {name: column.array for name, column in future.items()}
+            rows[prefix] = own.traits.iloc[owner].assign(**given)[needed]
+    if not rows and not encoding.outcomes:
+        names = ", ".join(dict.fromkeys(lacking))
+        raise InputError(f"A forecast needs {names} at each time. Give `times` as a frame with those columns.")
+    return rows
 
 
 def _landmarks(
-    tables: Tables, encoding: Encoding, times: Times, time: str
+    tables: AnyTables, encoding: AnyEncoding, times: Times, time: str
 ) -> tuple[np.ndarray, np.ndarray, pd.DataFrame]:
-    """Each prediction's subject and time, sorted, and what is known of the marker's predictors there."""
+    """Each prediction's subject and time, sorted, and what is known of the markers' predictors there."""
     size = len(tables.subjects)
+    wanted = list(dict.fromkeys([time, *(name for each in encoding.markers for name in each.model.marker_predictors)]))
     if isinstance(times, pd.DataFrame):
         given = indexed_columns(times, "times", encoding.model.subject)
         require_known("column in `times`:", [time], given.columns)
         owner = match_subjects(tables.subjects.index, given[encoding.model.subject])
-        names = [name for name in dict.fromkeys([time, *encoding.model.marker_predictors]) if name in given]
+        names = [name for name in wanted if name in given]
         future = pd.DataFrame({name: columns.tidy(given[name], name in encoding.text_columns) for name in names})
     elif isinstance(times, str) and not columns.is_iso_date(times):
         require_known("value of `times`", [times], ["visits"])
-        first = (
-            ~pd.MultiIndex.from_arrays([tables.owner, tables.visits[time]]).duplicated()
-            & tables.visits[time].notna().to_numpy()
-        )
-        owner, future = tables.owner[first], tables.visits[first].drop(columns=encoding.model.marker_response.variables)
+        seen = pd.concat(each.visits.filter(wanted).set_axis(each.owner) for each in tables.markers)
+        future = seen.groupby([seen.index, seen[time].array]).first()
+        owner = future.index.get_level_values(0).to_numpy()
     else:
         values = np.unique(columns.require_numbers(columns.tidy(pd.Series(np.atleast_1d(times), name="times"))))
         owner, future = np.repeat(np.arange(size), len(values)), pd.DataFrame({time: np.tile(values, size)})
@@ -204,6 +202,8 @@ def _landmarks(
     return owner[order], when[order], future.iloc[order]
 
 
-def _groups(sizes: np.ndarray) -> Iterator[np.ndarray]:
-    group = (sizes + 1).cumsum() // HISTORY_ROWS
-    yield from np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(group)) + 1)
+def _groups(tables: AnyTables, owner: np.ndarray) -> list[np.ndarray]:
+    """The places in `owner`, in runs whose histories are of a bounded size."""
+    visits = np.bincount(np.concatenate([each.owner for each in tables.markers]), minlength=len(tables.subjects))
+    group = (visits[owner] + 1).cumsum() // HISTORY_ROWS
+    return np.split(np.arange(len(owner)), np.flatnonzero(np.diff(group)) + 1)

@@ -1,8 +1,9 @@
 """Draw cohorts from the full Pyro model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyro
@@ -10,13 +11,21 @@ import torch
 from torch import Tensor
 
 from jvtorch.data.cohort import Cohort
+from jvtorch.data.composite import CompositeCohort, competing_places
+from jvtorch.density.composite_model import sample_outcomes
 from jvtorch.density.pyro_models import outcome_distribution, sample_effects, sample_subjects
+from jvtorch.effects.traits import AnyTraits
 from jvtorch.errors import InputError
 from jvtorch.fitting.blueprint import Blueprint
+from jvtorch.fitting.composite import AnyBlueprint, CompositeBlueprint
 from jvtorch.fitting.options import require_count
+from jvtorch.joint.composite import Joint
+from jvtorch.joint.timeline import Hazards
 from jvtorch.markers.reduction import length_blocks
 from jvtorch.markers.series import pad
 from jvtorch.outcomes.observations import Observations
+from jvtorch.outcomes.survival.causes import as_planned, by_cause, first_events
+from jvtorch.parameters.algebra import total
 from jvtorch.parameters.blocks import Population
 from jvtorch.runtime.tensors import map_tensors
 
@@ -74,16 +83,77 @@ class Simulator:
         return replace(cohort, marker=marker, observations=observations), drawn
 
     def _reaching_entry(self, population: Population) -> Tensor:
-        effects = sample_effects(self.joint, population, self.traits, len(self.known)).clone()
-        waiting = self.known.nonzero()[:, 0]
-        for _ in range(ENTRY_ATTEMPTS[self.exact]):
-            seen = self.cohort.observations.select(waiting)
-            latents = self.joint.latents(population, effects[waiting], self.traits.select(waiting))
-            times = outcome_distribution(self.joint, population, latents, self.covariates[waiting], seen)
-            waiting = waiting[times.cumulative(seen.entry) > torch.empty_like(seen.entry).exponential_()]
-            if len(waiting) == 0 or self.joint.layout.varying == 0:
-                return effects
-            effects[waiting] = sample_effects(self.joint, population, self.traits.select(waiting), len(waiting))
-        if self.exact:
-            raise InputError("At these values almost nobody lives to the design's entry times. Lower the hazard.")
-        return effects
+        def hazard(effects: Tensor, keep: Tensor) -> Tensor:
+            seen, latents = (
+                self.cohort.observations.select(keep),
+                self.joint.latents(population, effects, self.traits.select(keep)),
+            )
+            return outcome_distribution(
+                self.joint.outcome, population, latents, self.covariates[keep], seen
+            ).cumulative(seen.entry)
+
+        return _reaching_entry(self.joint, population, self.traits, self.known, hazard, self.exact)
+
+
+class CompositeSimulator:
+    """See `Simulator`."""
+
+    def __init__(
+        self, blueprint: CompositeBlueprint, cohort: CompositeCohort, random: np.random.Generator, exact: bool = True
+    ) -> None:
+        self.joint, self.exact, seen = blueprint.joint, exact, [each.observations for each in cohort.outcomes]
+        self.markers = [Simulator(*pair, random) for pair in zip(blueprint.markers, cohort.markers, strict=True)]
+        for group in competing_places(blueprint.encoding):
+            causes = [seen[place] for place in group]
+            for place, planned in zip(group, by_cause(as_planned(first_events(causes), random), causes), strict=True):
+                seen[place] = planned
+        self.cohort = cohort.with_observations(seen)
+        self.outcomes = blueprint.outcomes(self.cohort)
+        spans = (each.between(0 * each.first.entry, each.first.entry) for each in blueprint.timelines(self.cohort))
+        self.before = list(filter(None, spans))
+
+    def draw(self, population: Population) -> tuple[CompositeCohort, Tensor]:
+        """See `Simulator`."""
+        joint, traits = self.joint, self.outcomes.traits
+
+        def hazard(effects: Tensor, keep: Tensor) -> Tensor:
+            hazards = Hazards(joint, population, effects, traits.select(keep))
+            return total([hazards.cumulative(each.select(keep)) for each in self.before])
+
+        is_delayed = torch.full((len(self.cohort.ids),), bool(self.before))
+        effects = _reaching_entry(joint, population, traits, is_delayed, hazard, self.exact)
+        parts = enumerate(zip(self.markers, joint.split_effects(effects), strict=True))
+        markers = tuple(each.draw(joint.marginal(population, index), own)[0] for index, (each, own) in parts)
+        seen = sample_outcomes(joint, population, effects, self.outcomes, observed=False)
+        return replace(self.cohort.with_observations(seen), markers=markers), effects
+
+
+def simulator_of(
+    blueprint: AnyBlueprint, cohort: Any, random: np.random.Generator, exact: bool = True
+) -> Simulator | CompositeSimulator:
+    """For the blueprint's kind of cohort."""
+    if isinstance(blueprint, CompositeBlueprint):
+        return CompositeSimulator(blueprint, cohort, random, exact)
+    return Simulator(blueprint, cohort, random, exact)
+
+
+def _reaching_entry(
+    joint: Joint,
+    population: Population,
+    traits: AnyTraits,
+    waiting: Tensor,
+    hazard: Callable[[Tensor, Tensor], Tensor],
+    exact: bool,
+) -> Tensor:
+    """Effects, redrawn where `waiting` (subjects,) until the subject survives its cumulative `hazard` before entry."""
+    effects = sample_effects(joint, population, traits, len(waiting)).clone()
+    for _ in range(ENTRY_ATTEMPTS[exact]):
+        if waiting.any():
+            before = hazard(effects[waiting], waiting)
+            waiting = waiting.index_put((waiting,), before > torch.empty_like(before).exponential_())
+        if not waiting.any() or joint.layout.varying == 0:
+            return effects
+        effects[waiting] = sample_effects(joint, population, traits.select(waiting), int(waiting.sum()))
+    if exact:
+        raise InputError("At these values almost nobody lives to the design's entry times. Lower the hazard.")
+    return effects

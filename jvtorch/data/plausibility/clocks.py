@@ -36,7 +36,7 @@ def clock_doubts(model: Specification, cohort: Cohort, frame: pd.DataFrame) -> I
     if duration is None:
         return
     if not model.time:
-        (*_, entry, end), known = cohort.observations.arrays(), cohort.outcome.isfinite().numpy()
+        (_, _, entry, end, *_), known = cohort.observations.arrays(), cohort.outcome.isfinite().numpy()
         if _go_together(cohort.counts.numpy()[known], (end - entry)[known]):
             yield (
                 f"time=False says that every visit came before follow-up, yet the longer a subject's follow-up "
@@ -72,9 +72,9 @@ def _timeline(model: Specification, cohort: Cohort, frame: pd.DataFrame) -> _Tim
     if len(subjects) < LEAST_COUNT:
         return None
     span = pd.Series(time).groupby(owner).agg(["min", "max"]).to_numpy()
-    (*_, entry, end), event = cohort.observations.select(subjects).arrays(), cohort.outcome.numpy()[subjects] > 0
+    event, _, entry, end, *_ = cohort.observations.select(subjects).arrays()
     until = float(model.until) if isinstance(model.until, numbers.Real) else np.inf
-    return _Timeline(time, owner, time <= until, span[:, 0], span[:, 1], entry, end, event)
+    return _Timeline(time, owner, time <= until, span[:, 0], span[:, 1], entry, end, event > 0)
 
 
 def _visits_run_late(line: _Timeline) -> str | None:

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from jvtorch.data.cohort import Cohort
-from jvtorch.data.frames import CHANGING_COVARIATES
 from jvtorch.data.picks import Readings
 from jvtorch.errors import InputError
 from jvtorch.formulas.specification import Specification
@@ -19,6 +18,7 @@ ROUNDING = 1e-3  # of the median follow-up: a visit this close to entry is the e
 def future_doubts(model: Specification, cohort: Cohort, frame: pd.DataFrame) -> Iterator[str]:
     """Refuse first() and last() that see past entry, and doubt last() where a rate's exposure may have begun."""
     picks = {name: readings for name, readings in cohort.tables.picks.items() if _changes(readings)}
+    picks = {name: readings for name, readings in picks.items() if name in model.subject_predictors}
     if model.has_follow_up:
         for name, readings in picks.items():
             _require_known_at_entry(model, cohort, name, readings)
@@ -44,19 +44,19 @@ def _changes(readings: Readings) -> bool:
 
 
 def _require_known_at_entry(model: Specification, cohort: Cohort, name: str, readings: Readings) -> None:
-    (*_, entry, end), (_, owner, time) = cohort.observations.arrays(), readings.chosen(name)
+    (_, _, entry, end, *_), (_, owner, time) = cohort.observations.arrays(), readings.chosen(name)
     late = (time > entry[owner] + ROUNDING * np.nanmedian(end - entry)) & cohort.outcome.isfinite().numpy()[owner]
     if not late.any():
         return
     first, column = int(late.argmax()), source_column(name)
     if name.startswith("last"):
-        cure = "Set `until` to the entry, which leaves out the marker's later visits too"
+        cure = f"Write {column} alone, and the hazard takes its latest value at each time"
     else:
         cure = f"Start each follow-up when {column} is first known, with Surv(entry, time, event)"
     raise InputError(
         f"{name} comes from after entry for {len(np.unique(owner[late])):,} subjects: subject "
         f"{label(cohort.ids[owner[first]])} enters at {entry[owner[first]]:g}, and its value is from {model.time} = "
         f"{time[first]:g}. Only those who survive can show a later value, which biases the hazard ratios "
-        f"(immortal-time bias). {CHANGING_COVARIATES} {cure}; or give a column with each subject's {column} at entry, "
+        f"(immortal-time bias). {cure}; or give a column with each subject's {column} at entry, "
         "empty where it was unknown."
     )

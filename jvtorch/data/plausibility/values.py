@@ -23,7 +23,8 @@ def value_doubts(model: Specification, cohort: Cohort, frame: pd.DataFrame) -> I
     tables, marker = cohort.tables, model.marker_response.variables[0]
     times = {model.time, *(name for factor in filter(None, model.follow_up) for name in factor.variables)}
     classes = model.outcome_response.variables if model.outcome_response and not model.family_type.is_number else []
-    subjects = tables.subjects.drop(columns=[*tables.visits.columns, *classes], errors="ignore")
+    skipped = [*tables.visits.columns, *classes, *model.interval]
+    subjects = tables.subjects.filter(model.subject_variables).drop(columns=skipped, errors="ignore")
     for table in (tables.visits, subjects):
         for name, column in table.items():
             if columns.is_text(column) or name in tables.date_columns or name in model.limit_columns:

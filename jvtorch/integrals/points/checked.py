@@ -50,7 +50,9 @@ class PointsLikelihood:
     def use_rule(self, rule: Quadrature) -> None:
         """Take so many points."""
         joint, self.rule = self.model.joint, rule
-        can_compile = 0 < joint.layout.terms <= COMPILE_UP_TO_TERMS and not joint.residuals.grid
+        can_compile = all(
+            0 < each.layout.terms <= COMPILE_UP_TO_TERMS and not each.residuals.grid for each in joint.markers
+        )
         self.chunks.use(rule, can_compile and self.work * (EXACT_WORK if rule.double else 1) >= self.compile_from)
 
     def __call__(

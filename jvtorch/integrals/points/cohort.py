@@ -16,8 +16,9 @@ from jvtorch.integrals.points import kernel
 from jvtorch.integrals.points.integrand import Sites
 from jvtorch.integrals.points.kernel import Chains, Placing
 from jvtorch.integrals.points.lattice import lattice, scramble, uniforms
-from jvtorch.integrals.points.model import Padded, PointCoefficients, PointsModel, PointSubjects
+from jvtorch.integrals.points.model import PointCoefficients, PointsModel
 from jvtorch.integrals.points.sites import learn_sites
+from jvtorch.integrals.points.subjects import Padded, PointSubjects
 from jvtorch.runtime.compiled import Function
 from jvtorch.runtime.tensors import to_device
 
@@ -71,7 +72,7 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
 
     def _run(self, function: Function, chunk: _Chunk, chains: Chains, points: Tensor) -> Sequence[Tensor]:
         assert chunk.sites is not None
-        rest, rows = (chunk.padded, Placing(chunk.sites, points), self._kind), chunk.padded.projection.shape[1:].numel()
+        rest, rows = (chunk.padded, Placing(chunk.sites, points), self._kind), chunk.padded.entries
         groups = even_groups(chains, VISITS_PER_NODE * self.call_nodes // (points.shape[1] * rows))
         return join([self._kernels[function](group, *rest) for group in groups])
 

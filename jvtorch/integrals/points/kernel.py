@@ -8,9 +8,18 @@ from torch import Tensor
 
 from jvtorch.integrals.kernel import AXES, spell_axes
 from jvtorch.integrals.points.integrand import PointIntegrand, Sites
-from jvtorch.integrals.points.model import Padded, PointCoefficients, PointsKind, VisitTerms
+from jvtorch.integrals.points.model import MarkerWeights, OutcomeWeights, PointCoefficients, PointsKind
+from jvtorch.integrals.points.subjects import (
+    CourseRows,
+    HazardRows,
+    OutcomeSubjects,
+    Padded,
+    PaddedMarker,
+    Stretch,
+    VisitTerms,
+)
 from jvtorch.markers.series import PaddedRows
-from jvtorch.runtime.compiled import Function, compile_function
+from jvtorch.runtime.compiled import LENGTH_AXES, Function, compile_function
 from jvtorch.runtime.tensors import list_tensors, map_tensors
 
 
@@ -30,20 +39,18 @@ class Placing(NamedTuple):
 
 
 POINT_AXES = AXES | {
-    PointCoefficients: {"reached": "cp", "log_variance": "c.", "factor": "c..", "noise": "c.", "slopes": "ct"}
-    | {
-        "between": "c.",
-        "residual": "c.",
-        "shift": "c.e",
-        "outcome": "c.z",
-        "bent": "c.",
-        "ancillary": "c.",
-        "centre": "c.",
-    },
+    PointCoefficients: {"factor": "c..", "shift": "c.e"},
+    MarkerWeights: dict.fromkeys(MarkerWeights._fields, "c.") | {"reached": "cp", "slopes": "ct"},
+    OutcomeWeights: {"rows": "c.z", "ancillary": "c."},
+    OutcomeSubjects: {"observed": ".n", "known": "n", "covariates": "zn"},
+    CourseRows: dict.fromkeys(CourseRows._fields, ".mn"),
+    HazardRows: dict.fromkeys(HazardRows._fields, ".mn"),
+    Stretch: {"log_weight": "mn"},
     Chains: {"shifts": "c.n", "shares": "cn"},
     Sites: {"precision": "..n", "pull": ".n"},
     Placing: {"lattice": ".k"},
-    Padded: {"projection": ".mn", "variance_projection": ".mn", "shifts": "..n"},
+    Padded: {"shifts": "..n"},
+    PaddedMarker: {"visits": "n", "floor": "n", "projection": ".mn", "variance_projection": ".mn"},
     VisitTerms: {"own_variance": ".mn", "between": ".mn", "side": "mn", "bend": "tmn", "extent": "tmn"},
     PointsKind: {"entry": ".i"},
     PaddedRows: AXES[PaddedRows] | {"variance": ".mn"},
@@ -67,4 +74,17 @@ def compiled(
     function: Function, arguments: tuple[Chains, Padded, Placing, PointsKind], announce: Callable[[], None]
 ) -> Function:
     """Either of those, compiled for this kind and precision."""
-    return compile_function(function, arguments, spell_axes(arguments, POINT_AXES), announce)
+    return compile_function(function, arguments, _spelled(*arguments), announce)
+
+
+def _spelled(chains: Chains, subjects: Padded, placing: Placing, kind: PointsKind) -> list[str]:
+    """Each marker and stretch has a length of its own. Among several parts, the designs' sizes are fixed."""
+    words, lengths = spell_axes(chains, POINT_AXES), iter(LENGTH_AXES)
+    parts = [(each, next(lengths)) for each in (*subjects.markers, subjects.outcomes)]
+    for end, *others in subjects.follow_ups:
+        parts += [((end,), "."), *(((each,), next(lengths)) for each in others)]
+    for part, length in parts:
+        words += [word.replace("m", length) for word in spell_axes(part, POINT_AXES)]
+    words += spell_axes((subjects._replace(markers=(), outcomes=(), follow_ups=()), placing, kind), POINT_AXES)
+    is_plain = len(kind.markers) == 1 and len(kind.outcomes) <= 1 and not kind.competing
+    return words if is_plain else [word.translate(str.maketrans("ptzj", "....")) for word in words]

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from jvtorch.integrals.points.integrand import PointIntegrand, Sites
 from jvtorch.integrals.points.lattice import lattice, scores
-from jvtorch.integrals.points.model import PointCoefficients, PointsKind, PointSubjects
+from jvtorch.integrals.points.markers import MarkerIntegrand
+from jvtorch.integrals.points.model import PointCoefficients, PointsKind
+from jvtorch.integrals.points.subjects import PointSubjects
 
 POINTS_PER_EFFECT = 20
 MOST_ROUNDS = 20
@@ -23,20 +25,17 @@ def learn_sites(
     kind: PointsKind, coefficients: PointCoefficients, subjects: PointSubjects, dtype: torch.dtype, start: Sites | None
 ) -> Sites:
     """For a chunk of subjects, at a population with a batch of one."""
-    size, factor, device = kind.layout.varying, coefficients.factor, coefficients.factor.device
+    size, factor, device = kind.size, coefficients.factor, coefficients.factor.device
     if size == 0:
         return Sites(*(factor.new_zeros(*[0] * axes, len(subjects.visits), dtype=dtype) for axes in (2, 1)))
     identity = torch.eye(factor.shape[1], dtype=factor.dtype, device=device)
     coefficients = coefficients._replace(factor=torch.linalg.cholesky(factor @ factor.mT + LEAST_SD**2 * identity))
     integrand = PointIntegrand(kind, coefficients, subjects.ready(size, dtype, device))
-    count, identity = len(subjects.visits), identity[:size, :size]
-    padded = [[*row, *[0 * row[0]] * (size - len(row))] for row in integrand.factor]
-    root = torch.stack([_by_subject(row, count) for row in padded], 1)
-    away = (_by_subject(integrand.origin(), count) - _by_subject(integrand.shift, count))[..., None]
-
+    count = len(subjects.keys)
+    root, away = _by_subject(integrand.factor, count), _by_subject(integrand.origin(), count)
     # The points' precision and mean, for x.
     if start is None:
-        precision, mean = _guess(integrand, root, away)
+        precision, mean = _guess(integrand, root)
     else:
         own, pull = start.precision.permute(2, 0, 1).double(), start.pull.T[..., None].double()
         precision = identity + root.mT @ own @ root
@@ -56,32 +55,39 @@ def learn_sites(
     return Sites(own.permute(1, 2, 0).to(dtype).contiguous(), pull[..., 0].T.to(dtype).contiguous())
 
 
-def _by_subject(values: list[Tensor], count: int) -> Tensor:
-    return torch.stack([each.flatten().expand(count) for each in values], 1).double()
+def _by_subject(matrix: Tensor, count: int) -> Tensor:
+    return matrix[0].permute(2, 0, 1).expand(count, -1, -1).double()
 
 
-def _guess(integrand: PointIntegrand, root: Tensor, away: Tensor) -> tuple[Tensor, Tensor]:
-    """As if the marker were plainly normal: least squares for b, and the log of their mean square for u."""
-    layout, rows, (count, size, _) = integrand.kind.layout, integrand.rows, root.shape
-    b, u, visits = layout.coefficients, layout.log_variance, integrand.common.visits.double()
-    design = (
-        (rows.random if integrand.widening is None else rows.random * integrand.widening[0]).permute(2, 1, 0).double()
-    )
-    shift = _by_subject(integrand.shift, count)[..., None]
-    residual = (integrand.residual[0, 0] * rows.mask).T[..., None].double() - design @ shift[:, b]
-    usual = ((integrand.log_variance[0, 0] * rows.mask).sum(0) / visits.clamp(min=1)).double()
-    own, pull, variance = torch.zeros_like(root), torch.zeros_like(away), usual.exp()[:, None, None]
+def _guess(integrand: PointIntegrand, root: Tensor) -> tuple[Tensor, Tensor]:
+    """As if the markers were plainly normal: least squares for b, and the log of their mean square for u."""
+    own, pull, identity = torch.zeros_like(root), torch.zeros_like(root[..., :1]), torch.eye(root.shape[1]).to(root)
+    shift = _by_subject(integrand.shift, len(root)) if isinstance(integrand.shift, Tensor) else 0 * pull
+    effects = None
     for _ in range(3):
-        own[:, b, b], pull[:, b] = design.mT @ design / variance, design.mT @ residual / variance
-        precision = torch.eye(size, device=root.device) + root.mT @ own @ root
+        for marker in integrand.markers:
+            _guess_marker(marker, shift, effects, own, pull)
+        precision = identity + root.mT @ own @ root
         mean = torch.linalg.solve(precision, root.mT @ pull)
-        if layout.random_variance:
-            freedom = (visits - layout.terms).relu()
-            squares = (residual - design @ (root @ mean)[:, b]).square().sum((1, 2)) + usual.exp()
-            estimate = (squares / (freedom + 1)).log()
-            own[:, u, u], pull[:, u, 0] = freedom / 2, freedom / 2 * (estimate - usual - shift[:, u, 0])
-            variance = estimate.exp()[:, None, None]
+        effects = root @ mean
     return precision, mean
+
+
+def _guess_marker(marker: MarkerIntegrand, shift: Tensor, effects: Tensor | None, own: Tensor, pull: Tensor) -> None:
+    """Write one marker's part of a site about `shift`, given the last guess at the effects."""
+    layout, rows, visits = marker.kind.layout, marker.rows, marker.subjects.visits.double()
+    b = torch.tensor(marker.kind.places[layout.coefficients], dtype=torch.long, device=own.device)
+    design = (rows.random if marker.widening is None else rows.random * marker.widening[0]) * rows.mask.sqrt()
+    design = design.permute(2, 1, 0).double()
+    residual = (marker.residual[0, 0] * rows.mask.sqrt()).T[..., None].double() - design @ shift[:, b]
+    log_variance = usual = ((marker.log_variance[0, 0] * rows.mask).sum(0) / visits.clamp(min=1)).double()
+    if layout.random_variance and effects is not None:
+        u, freedom = marker.kind.places[layout.log_variance], (visits - layout.terms).relu()
+        squares = (residual - design @ effects[:, b]).square().sum((1, 2)) + usual.exp()
+        log_variance = (squares / (freedom + 1)).log()
+        own[:, u, u], pull[:, u, 0] = freedom / 2, freedom / 2 * (log_variance - usual - shift[:, u, 0])
+    weighed = design.mT / log_variance.exp()[:, None, None]
+    own[:, b[:, None], b], pull[:, b] = weighed @ design, weighed @ residual
 
 
 def _improve(integrand: PointIntegrand, precision: Tensor, mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,14 +97,14 @@ def _improve(integrand: PointIntegrand, precision: Tensor, mean: Tensor) -> tupl
         torch.eye(size, dtype=mean.dtype, device=mean.device),
         2 ** (POINTS_PER_EFFECT * size).bit_length(),
     )
-    standard, log_volume = scores(lattice(count, size).to(integrand.mu), integrand.subjects.shifts)
+    standard, log_volume = scores(lattice(count, size).to(integrand.factor), integrand.subjects.shifts)
     z, log_volume = torch.cat(standard).permute(2, 0, 1).double(), log_volume[0].T  # (subjects, d, points)
     lower = torch.linalg.cholesky(precision)
     scale = torch.linalg.solve_triangular(lower.mT, identity, upper=True)
     x = mean + scale @ z
     with torch.enable_grad():
         leaves = x.permute(1, 2, 0).to(integrand.dtype).contiguous().requires_grad_()
-        effects = integrand.effects([*leaves[:, None]])
+        effects = integrand.effects(leaves[None])
         log_data = integrand.log_marker(effects) + integrand.log_outcome(effects)[0]
         gradient = torch.autograd.grad(log_data.sum(), leaves)[0].permute(2, 0, 1).double().nan_to_num(0, 0, 0)
     log_data = log_data[0].T.nan_to_num(-1e30, -1e30, -1e30)

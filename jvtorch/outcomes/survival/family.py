@@ -78,8 +78,8 @@ class Survival(Family):
             condition = f"{name} == {levels[1] if levels[1].isdigit() else repr(levels[1])}"
             raise InputError(
                 f"The event {name!r} has the codes {', '.join(levels[:6])}{', ...' * (len(levels) > 6)}, but Surv() "
-                "takes two: censored and the event. For competing events fit one cause at a time, with the others as "
-                f"censored: Surv(..., {condition}) gives cause-specific hazard ratios."
+                "takes two: censored and the event. For competing events, give `outcome` a dictionary with a formula "
+                f"for each cause, such as Surv(..., {condition})."
             )
         if len(levels) == 1 and reference is None and columns.YES_NO.get(levels[0].lower()) == 1:
             return "0", levels[0]  # nobody is censored
@@ -93,7 +93,7 @@ class Survival(Family):
     @classmethod
     def learn(cls, observations: Observations, classes: int, baseline: str) -> Self:
         """A Weibull by profile likelihood, and knots at quantiles of the log event times."""
-        outcome, _, entry, time = observations
+        outcome, _, entry, time, *_ = observations
         log_entry, log_time, followed = entry.log().numpy(), time.log().numpy(), time - entry
         events = log_time[outcome.numpy() > 0]
         (centre,) = anonymous_quantiles([np.median(events)], pd.Series(events))
@@ -175,7 +175,7 @@ class Survival(Family):
 
     def observe(self, observations: Observations) -> Tensor:
         """The event, g's origin and whether entry is delayed; then the bases of log H, h / H and log H(entry)."""
-        outcome, _, entry, time = observations
+        outcome, _, entry, time, *_ = observations
         splines, integrals = self.basis(time.log())
         at_entry = self.basis(entry.where(entry > 0, time).log())[1]
         flags = torch.stack([outcome, torch.full_like(time, self.origin), (entry > 0).double()])

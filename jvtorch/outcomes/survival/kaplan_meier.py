@@ -20,7 +20,7 @@ def censoring_curve(duration: np.ndarray, event: np.ndarray) -> tuple[np.ndarray
 
 def follow_up_ends(seen: Any, random: np.random.Generator) -> np.ndarray:
     """The times of `Observations.arrays`, each event's replaced by a draw of when its follow-up would have ended."""
-    event, _, entry, time = seen
+    event, _, entry, time, *_ = seen
     duration = time - entry
     steps, remaining = censoring_curve(duration, event)
     level = remaining[steps.searchsorted(duration)] * random.random(len(event))
