@@ -14,7 +14,7 @@ from jvtorch.examples import CASES, MARKER_CASES, cohort
 from jvtorch.inference import svi
 from jvtorch.integrals import collapsed
 from jvtorch.integrals.base import Quadrature
-from jvtorch.integrals.points import checked, integrator
+from jvtorch.integrals.points import checked, integrator, weighed
 from jvtorch.report import page
 
 MODELS = {name: (name, case.model) for name, case in CASES.items()} | {
@@ -81,7 +81,8 @@ def few_draws(hurried, monkeypatch):
     monkeypatch.setattr(renewed, "LEAST_REFERENCE", 32)
     monkeypatch.setattr(Quadrature, "tolerance", np.inf)
     monkeypatch.setattr(checked, "MOST_EXACT", 0)
-    monkeypatch.setattr(integrator, "COUNTS", (16, 32))
+    monkeypatch.setattr(weighed, "COUNTS", (16, 32))
+    monkeypatch.setattr(integrator, "LEAST_POINTS", 32)
     monkeypatch.setattr(page, "_image", lambda figure, description: description)
 
 

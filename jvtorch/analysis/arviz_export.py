@@ -28,7 +28,7 @@ def to_arviz(result: Result, cohort: AnyCohort | None, at_any_size: bool, indivi
     chains, draws, _ = result.draws.shape
     # ArviZ sizes its tails by the whole posterior's ESS. With fewer draws than `least`, its k-hat gives false alarms.
     least, size = 10 * math.sqrt(chains * draws), len(cohort.counts)
-    count = min(draws, math.ceil(max(least, USUAL_ENTRIES / size) / chains))
+    count = min(draws, math.ceil(max(least, USUAL_ENTRIES / size * (not result.run.rule.by_points)) / chains))
     if (entries := chains * count * size) > MOST_ENTRIES and not at_any_size:
         warnings.warn(
             f"The log likelihood of {size:,} subjects would take {8 * entries / 1e9:.1f} GB, so it is left out. "

@@ -91,18 +91,18 @@ def checks(
     Without `individuals`, whatever rests on under five subjects is left out.
     """
     found, withheld, encoding = fit.all_checks(seed), Withheld(fit, individuals), fit.result.blueprint.encoding
-    drawings, lists = list[Callable[[Axes], None]](), list[pd.DataFrame]()
+    drawings, lists = list[Callable[[Axes], None]](), dict[str, pd.DataFrame]()
     for prefix, (about, table) in ((prefix, withheld.checks(prefix, each)) for prefix, each in found.outcomes.items()):
         names = Names(encoding, labels, outcome=prefix[:-1])
         deciles, curve = ([each for each in about if each.about == kind] for kind in ("decile", "survival"))
-        lists.append(table.drop([each.name for each in deciles + curve]).add_prefix(prefix, axis=0))
+        lists[names.outcome] = table.drop([each.name for each in deciles + curve])
         drawings += [partial(_by_decile, names, deciles, table)] * bool(deciles)
         drawings += [partial(_kaplan_meier, names, curve, table)] * bool(curve)
     tables = [each.summary for each in found.markers.values()]
     if len(tables) == 1 and len(lists) <= 1:
-        tables, lists = [pd.concat([*tables, *lists])], []
-    drawings = [partial(_listed, each, "", "The outcome") for each in lists if len(each)] + drawings
-    height = max(3.4, 1.1 + 0.14 * max(map(len, tables + lists)))
+        tables, lists = [pd.concat([*tables, *lists.values()])], {}
+    drawings = [partial(_listed, each, "", name) for name, each in lists.items() if len(each)] + drawings
+    height = max(3.4, 1.1 + 0.14 * max(map(len, [*tables, *lists.values()])))
     figure, axes = panels(3 * len(tables) + len(drawings), columns=2, size=(5.6, height), left=2.0)
     for index, ((prefix, own), table) in enumerate(zip(found.markers.items(), tables, strict=True)):
         names, (overlay, listed, subjects) = Names(encoding, labels, prefix[:-1]), axes[3 * index : 3 * index + 3]

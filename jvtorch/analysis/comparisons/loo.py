@@ -26,13 +26,14 @@ EVEN_WEIGHTS = 0.5  # log weights with a smaller range have no tail to smooth, a
 def pointwise_loo(result: Result, cohort: AnyCohort) -> pd.DataFrame:
     """Each subject's expected log predictive density with its own effects integrated out, and its k-hat."""
     size = len(cohort.counts)
-    population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, enough(LEAST_DRAWS, size), MOST_DRAWS)))
+    most = LEAST_DRAWS if result.run.rule.by_points else MOST_DRAWS
+    population = result.population(int(np.clip(DRAWS_TIMES_SUBJECTS // size, enough(LEAST_DRAWS, size), most)))
     table = result.integrator(cohort).map_likelihoods(_terms, population)
     table[cohort.outcome.isnan().numpy(), 1] = np.nan
     frame = pd.DataFrame(table, cohort.ids, ["elpd", "elpd_outcome", "p_loo", "pareto_k"])
     if high := int((frame["pareto_k"] > MAX_PARETO_K).sum()):
         message = f"Pareto k-hat exceeds {MAX_PARETO_K} for {high} subjects, so their LOO terms are unreliable."
-        warnings.warn(f"{message} fit.loo(pointwise=True) shows which.", ConvergenceWarning, stacklevel=4)
+        warnings.warn(f"{message} fit.loo(pointwise=True) shows which.", ConvergenceWarning, stacklevel=6)
     return frame
 
 

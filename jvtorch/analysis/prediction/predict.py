@@ -190,7 +190,7 @@ def _landmarks(
     elif isinstance(times, str) and not columns.is_iso_date(times):
         require_known("value of `times`", [times], ["visits"])
         seen = pd.concat(each.visits.filter(wanted).set_axis(each.owner) for each in tables.markers)
-        future = seen.groupby([seen.index, seen[time].array]).first()
+        future = seen.groupby([seen.index, seen[time].to_numpy()]).first()
         owner = future.index.get_level_values(0).to_numpy()
     else:
         values = np.unique(columns.require_numbers(columns.tidy(pd.Series(np.atleast_1d(times), name="times"))))
