@@ -112,6 +112,64 @@ def hrs_like(subjects: int = 2352, seed: int = 0) -> pd.DataFrame:
     return HRS_MODEL.simulate(design, HRS_VALUES, seed=seed).round({"y": 4})
 
 
+PBC_MODEL = JointModel(
+    "id",
+    {"bili": "log(bili) ~ year", "albumin": "albumin ~ year"},
+    random="year",
+    time="year",
+    outcome={
+        "death": "Surv(years, status == 2) ~ value(bili) + value(albumin) + bili.log_variance + age",
+        "transplant": "Surv(years, status == 1) ~ value(bili) + age",
+    },
+    baseline="weibull",
+    effect_covariates="0",
+)
+# Rounded from a fit to the Mayo Clinic's trial in primary biliary cholangitis (Murtaugh et al. 1994).
+PBC_EFFECTS = {"bili.b0": 1.0, "bili.b1": 0.18, "bili.log_variance": 0.9}
+PBC_EFFECTS |= {"albumin.b0": 0.35, "albumin.b1": 0.06, "albumin.log_variance": 0.7}
+PBC_CORRELATIONS = (0.5, 0.4, -0.55, -0.45, 0.3, 0.6, -0.45, -0.75, 0.4, -0.4, -0.5, 0.4, 0.25, -0.2, -0.3)
+PBC_VALUES = {
+    "bili.mean[Intercept]": 0.5,
+    "bili.mean[year]": 0.19,
+    "bili.log_variance[Intercept]": -2.3,
+    "albumin.mean[Intercept]": 3.55,
+    "albumin.mean[year]": -0.11,
+    "albumin.log_variance[Intercept]": -2.5,
+    **{f"random_sd[{name}]": sd for name, sd in PBC_EFFECTS.items()},
+    **{f"random_corr[{a},{b}]": r for (a, b), r in zip(combinations(PBC_EFFECTS, 2), PBC_CORRELATIONS, strict=True)},
+    "death.outcome[value(bili)]": 1.0,
+    "death.outcome[value(albumin)]": -2.0,
+    "death.outcome[bili.log_variance]": 0.0,
+    "death.outcome[age]": 0.05,
+    "death.baseline[Intercept]": -0.8,
+    "death.baseline[shape]": 1.1,
+    "transplant.outcome[value(bili)]": 1.1,
+    "transplant.outcome[age]": -0.08,
+    "transplant.baseline[Intercept]": -2.9,
+    "transplant.baseline[shape]": 1.4,
+}
+
+
+def pbc_like(subjects: int = 312, seed: int = 0) -> pd.DataFrame:
+    """A cohort like the PBC trial's: `bili` and `albumin` at each `year`, and a `status` after so many `years`.
+
+    `status` is 1 for a transplant and 2 for death. Neither depends on how much the markers fluctuate.
+    """
+    require_count("subjects", subjects, 10)
+    require_count("seed", seed, 0, 2**63 - 1)
+    random = np.random.default_rng([seed, 3])
+    people = pd.DataFrame({"id": np.arange(subjects), "age": random.normal(50, 10, subjects).round()})
+    design = people.assign(years=random.uniform(4, 14, subjects)).merge(
+        pd.DataFrame({"year": [0, 0.5, *range(1, 14)]}), how="cross"
+    )
+    visits = PBC_MODEL.simulate(design[design["year"] < design["years"]], PBC_VALUES, seed=seed).dropna()
+    return (
+        visits.assign(years=np.ceil(1000 * visits["years"]) / 1000)
+        .round({"bili": 4, "albumin": 2})
+        .astype({"status": int})
+    )
+
+
 class Case(NamedTuple):
     """A model, and the true values of its parameters."""
 

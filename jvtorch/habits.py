@@ -32,7 +32,7 @@ FUNCTIONS = _table(
         "pmin": "Write minimum(a, b).",
         "pmax": "Write maximum(a, b).",
         "min max": f"For the lesser or greater of two values, write minimum(a, b) or maximum(a, b). Else: {OWN_COLUMN}",
-        "mean sd": "To centre or standardise a column, write center({x}) or scale({x}).",
+        "mean": "To centre or standardise a column, write center({x}) or scale({x}).",
         "ln": "Write log({x}), the natural log.",
         "ceiling": "Write I(-floor(-{x})).",
         "interaction": "Write a:b, or a * b to have the main effects too.",

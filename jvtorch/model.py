@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import pandas as pd
 import torch
@@ -21,6 +21,7 @@ from jvtorch.analysis.prediction import validation
 from jvtorch.analysis.prediction.accuracy import accuracy
 from jvtorch.analysis.simulation.frames import simulate_values
 from jvtorch.analysis.spreadsheets import keyed, quoted
+from jvtorch.data.composite import CompositeCohort
 from jvtorch.data.reading import read_cohort
 from jvtorch.density.composite_model import sample_composite
 from jvtorch.density.pyro_models import full_model, sample_subjects
@@ -250,9 +251,9 @@ class JointModel:
         """
         encoding, cohort = read_cohort(self.specification, visits, subjects)
         tables = {}
-        for prefix, *part in zip(encoding.model.markers, encoding.markers, cohort.markers, strict=True):
-            by_visit = description.read_waves(*part, visits, subjects, wave, columns)
-            tables[prefix] = description.describe(*part, *by_visit, min_visits, outcomes=encoding.outcomes)
+        for prefix, part, own in zip(encoding.model.markers, encoding.markers, cohort.markers, strict=True):
+            waves, extra = description.read_waves(part, own, visits, subjects, wave, columns)
+            tables[prefix] = description.describe(part, own, waves, extra, min_visits, outcomes=encoding.outcomes)
         return quoted(by_part(tables, "marker"))
 
     @isolated()
@@ -359,8 +360,8 @@ class JointModel:
         encoding, cohort = read_cohort(self.specification, visits, subjects)
         blueprint, integrator, start = prepare(encoding, cohort)
         if isinstance(blueprint, CompositeBlueprint):  # no fit will check the hazard's integral
-            blueprint = replace(blueprint, hazard_nodes=PYRO_NODES)
-            integrator = blueprint.integrator(cohort)
+            blueprint = replace(blueprint, hazard_nodes=PYRO_NODES, hazard_shape=1.0)
+            integrator = blueprint.integrator(cast(CompositeCohort, cohort))
         if form == "collapsed":
             posterior = posterior_of(integrator, blueprint.prior(), torch.device("cpu"))
             # Another algorithm will not ask the integral to check itself.

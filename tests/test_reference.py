@@ -10,7 +10,7 @@ import jvtorch as jv
 from jvtorch.cli.main import main
 
 CASES = ["paper_simulation", "paquid_dementia"]
-SLOW = ("hrs_like", "hrs_like_vague", "heavy_tails", "paquid_ceiling")
+SLOW = ("hrs_like", "hrs_like_vague", "heavy_tails", "paquid_ceiling", "pbc_competing", "pbc_three_markers")
 CASES += [pytest.param(case, marks=pytest.mark.slow) for case in SLOW]
 
 
@@ -20,8 +20,8 @@ def run(shared, case, folder, *options):
     )
     found = pd.read_csv(folder / "summary.csv", index_col="parameter")
     expected = pd.read_csv(shared / "cases" / f"{case}.expected.csv", index_col="parameter")
-    assert list(found.index) == list(expected.index)
-    return status, found, expected
+    assert sorted(found.index) == sorted(expected.index)
+    return status, found.loc[expected.index], expected
 
 
 @pytest.fixture(autouse=True)

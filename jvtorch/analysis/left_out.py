@@ -35,6 +35,6 @@ def _correlated(result: Result, index: int, prefix: str, held: list[str]) -> lis
     for name in (prefix + name for name in layout.names[layout.coefficients]):
         b = latents[name].place
         partial = abs(float(left[u, b] / (left[u, u] * left[b, b]).sqrt())) if left[b, b] > 1e-6 else 0.0
-        if partial > LEAST_LEFT and max(partial, abs(plain[u, b])) > STRONG:
+        if partial > LEAST_LEFT and max(partial, abs(float(plain[u, b]))) > STRONG:
             found.append((name, float(plain[u, b])))
     return found

@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     study.set_defaults(command=_study)
 
     example = commands.add_parser("example", help="write a simulated cohort as CSV")
-    example.add_argument("name", choices=["hrs_like", "paper_simulation"])
+    example.add_argument("name", choices=["hrs_like", "paper_simulation", "pbc_like"])
     example.add_argument("--out", type=_path, required=True, metavar="FILE")
     example.add_argument("--subjects", type=int)
     example.add_argument("--seed", type=int, default=0)

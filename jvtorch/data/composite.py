@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 import pandas as pd
@@ -95,7 +96,7 @@ class CompositeEncoding:
         rates = {name: rate_in_time(histories[name], model.time) for name in histories if name in followed}
         encoding = cls(model, markers, (), list(histories), {name: rate for name, rate in rates.items() if rate})
         encoding._require_steady_widening()
-        given = zip(model.outcomes.values(), levels or [None] * len(model.outcomes), strict=True)
+        given = zip(model.outcomes.values(), levels or repeat(None), strict=False)
         return replace(encoding, outcomes=tuple(encoding._learn_outcome(part, tables, own) for part, own in given))
 
     def _require_steady_widening(self) -> None:

@@ -25,10 +25,10 @@ NOT_THE_CALLER = (str(Path(__file__).parents[1]), contextlib.__file__.removesuff
 def read_cohort(model: Model, visits: pd.DataFrame, subjects: pd.DataFrame | None) -> tuple[AnyEncoding, AnyCohort]:
     """Encode the frames, then make each check, which raises or yields its warnings."""
     model, data = as_the_data_need(model, visits, subjects), (visits, subjects)
-    encoded = encode_composite(model, *data) if isinstance(model, Composite) else encode_cohort(model, *data)
-    for message in dict.fromkeys(_doubts(*encoded, indexed_columns(visits, "visits", model.subject))):
+    encoding, cohort = encode_composite(model, *data) if isinstance(model, Composite) else encode_cohort(model, *data)
+    for message in dict.fromkeys(_doubts(encoding, cohort, indexed_columns(visits, "visits", model.subject))):
         warnings.warn(message, DataWarning, skip_file_prefixes=NOT_THE_CALLER)
-    return encoded
+    return encoding, cohort
 
 
 def _doubts(encoding: AnyEncoding, cohort: AnyCohort, frame: pd.DataFrame) -> Iterator[str]:

@@ -73,8 +73,8 @@ def sample_composite(
     with pyro.plate("subjects", size := len(markers[0].mask)):
         effects = sample_effects(joint, population, outcomes.traits, size)
         parts = joint.layout.prefixes, joint.markers, population.parts, joint.split_effects(effects), markers
-        for prefix, *rest in zip(*parts, strict=False):
-            sample_marker(f"{prefix}marker", *rest, observed=True)
+        for prefix, marker, part, own, padded in zip(*parts, strict=False):
+            sample_marker(f"{prefix}marker", marker, part, own, padded, observed=True)
         sample_outcomes(joint, population, effects, outcomes, observed=True)
     return effects
 

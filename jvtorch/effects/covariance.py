@@ -104,7 +104,7 @@ class EffectCovariance[Kind: EffectLayout | JoinedLayout](Block):
         return torch.cat([log_sd.clamp(min=LEAST_LOG_SD), partial.clamp(-MOST_ATANH, MOST_ATANH)], -1)
 
     @override
-    def prior(self, choices: Mapping[str, Choice], parameters: list[Parameter]) -> _CovariancePrior:
+    def prior(self, choices: Mapping[str, Choice], parameters: list[Parameter]) -> BlockPrior:
         layout, spreads = self.layout, parameters[: self.layout.varying]
         named_pairs = [key for key in choices if key.startswith("random_corr[")]
         if named_pairs and layout.correlated > 2:

@@ -109,6 +109,11 @@ class JoinedLayout(NamedTuple):
         return {}
 
     @property
+    def further(self) -> dict[str, int]:
+        """So these are all of them."""
+        return {name: each.place for name, each in self.latents.items()}
+
+    @property
     def log_variance(self) -> int:
         """Any place will do, for the same reason."""
         return 0

@@ -37,6 +37,8 @@ class Layout(Protocol):
     def linear(self) -> dict[str, int]: ...  # noqa: D102
     @property
     def log_variance(self) -> int: ...  # noqa: D102
+    @property
+    def further(self) -> dict[str, int]: ...  # noqa: D102
     def named(self, latents: Tensor) -> dict[str, Tensor]: ...  # noqa: D102
     def further_named(self, effects: Sequence[Tensor]) -> dict[str, Tensor]: ...  # noqa: D102
 

@@ -36,6 +36,7 @@ class CompositeBlueprint(Named):
     floors: tuple[Floor, ...]
     weakly_identified: tuple[bool, ...]
     hazard_nodes: int = 6
+    hazard_shape: float = 100.0  # the nodes suit a Weibull of at most this shape
     hazard_error: float | None = None  # see `hazard_nodes.settle_nodes`; None until that has run
 
     @classmethod
@@ -74,7 +75,10 @@ class CompositeBlueprint(Named):
 
     def timelines(self, cohort: CompositeCohort) -> list[Timelines]:
         """For each group of causes that compete."""
-        return [Timelines(self.encoding, self.joint, cohort, causes) for causes in competing_places(self.encoding)]
+        return [
+            Timelines(self.encoding, self.joint, cohort, causes, self.hazard_shape)
+            for causes in competing_places(self.encoding)
+        ]
 
     def outcomes(self, cohort: CompositeCohort) -> Outcomes:
         """A cohort's, as the Pyro model takes them."""

@@ -91,7 +91,7 @@ def _run(
                 posterior.joint.constrain(nearby(posterior, found[0].approximation))[0], torch.device("cpu")
             )
             coarse, blueprint = blueprint, settle_nodes(blueprint, cohort, near, options.method == "ml")
-            if blueprint.hazard_nodes != coarse.hazard_nodes:
+            if (blueprint.hazard_nodes, blueprint.hazard_shape) != (coarse.hazard_nodes, coarse.hazard_shape):
                 return _run(blueprint, cohort, blueprint.integrator(cohort), found[0].approximation.centre, keeper)
         modes, state = len(found), _first_state(posterior, found, options, generator.manual_seed(seed))
 

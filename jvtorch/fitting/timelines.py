@@ -1,5 +1,6 @@
 """What a cohort's hazards read at their nodes: in the user's units, and as the points take it."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import cast
@@ -33,19 +34,25 @@ class Timelines:
     """Of one group of causes that compete."""
 
     def __init__(
-        self, encoding: CompositeEncoding, joint: CompositeParameters, cohort: CompositeCohort, causes: Sequence[int]
+        self,
+        encoding: CompositeEncoding,
+        joint: CompositeParameters,
+        cohort: CompositeCohort,
+        causes: Sequence[int],
+        most_shape: float = math.inf,
     ) -> None:
         self.encoding, self.joint, self.cohort, self.causes = encoding, joint, cohort, tuple(causes)
         self.seen = [cohort.outcomes[index].observations for index in causes]
         self.first, self.cuts = first_events(self.seen), encoding.cuts(cohort.tables)
         self.families = [cast(MovingHazard, joint.outcomes[index].family) for index in causes]
+        self.shape = min(most_shape, *(each.shape for each in self.families))
         self.instant = INSTANT * self.families[0].horizon
         self._kept: dict[object, FollowUp[Timeline]] = {}
 
     def between(self, start: Tensor, end: Tensor, count: int = CELLS) -> Timeline | None:
         """With about `count` nodes in each subject's span (subjects,), if any has one."""
-        spans = (each.where(self.first.known, 0).numpy() for each in (start, end))
-        nodes = place_nodes(*spans, self.cuts, min(each.shape for each in self.families), count)
+        low, high = (each.where(self.first.known, 0).numpy() for each in (start, end))
+        nodes = place_nodes(low, high, self.cuts, self.shape, count)
         return self._at(nodes, count) if len(nodes.owner) else None
 
     def moment(self, time: Tensor, count: int = 0) -> Timeline | None:

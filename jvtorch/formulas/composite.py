@@ -177,8 +177,8 @@ class Composite:
             for each in ("levels", "baseline"):
                 if each not in takes and not isinstance(self.given[each], dict):
                     own[each] = DEFAULTS[each]
-            common = self._common(self.marker_names[0]) | {"effect_covariates": "0"}
-            part = OutcomePart(**common, **own, marker_names=tuple(self.marker_names))
+            own |= self._common(self.marker_names[0]) | {"effect_covariates": "0"}
+            part = OutcomePart(**own, marker_names=tuple(self.marker_names))
             parts[prefix] = self._finished(part, prefix)
         return dict(parts)
 

@@ -183,7 +183,7 @@ class CompositeParameters(Ordered):
     def own_centre(self, population: Population, traits: AnyTraits) -> Tensor:
         """See `JointParameters`."""
         parts = zip(self.markers, population.parts, traits.markers, strict=False)
-        centres = [marker.own_centre(*rest) for marker, *rest in parts]
+        centres = [marker.own_centre(part, own) for marker, part, own in parts]
         size = max(each.shape[1] for each in centres)
         return torch.cat([each.expand(-1, size, -1) for each in centres], 2)
 
@@ -213,4 +213,4 @@ class CompositeParameters(Ordered):
     def latents(self, population: Population, effects: Tensor, traits: AnyTraits) -> Tensor:
         """See `JointParameters`. They lack the courses."""
         parts = zip(self.markers, population.parts, self.split_effects(effects), traits.markers, strict=False)
-        return torch.cat([marker.latents(*rest) for marker, *rest in parts], -1)
+        return torch.cat([marker.latents(part, values, own) for marker, part, values, own in parts], -1)

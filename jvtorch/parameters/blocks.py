@@ -77,7 +77,7 @@ class Population(NamedTuple):
     @classmethod
     def of(cls, found: Fields) -> Population:
         """A part's fields are named as in `2.mean`. Those that are lacking have no columns."""
-        own, parts = {}, defaultdict[str, Fields](dict)
+        own, parts = dict[str, Tensor](), defaultdict[str, Fields](dict)
         for key, value in found.items():
             part, _, name = key.rpartition(".")
             (parts[part] if part else own)[name] = value

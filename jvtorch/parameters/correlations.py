@@ -36,7 +36,11 @@ def cholesky_factor(partial: Tensor, log_sd: Tensor, correlated: int) -> tuple[T
     Takes the atanh of the partial correlations (chains, pairs), and the log SDs (chains, size).
     """
     size = log_sd.shape[1]
-    constants, shape, log_cosh = layout(size, correlated, partial.device), (-1, size, size), partial.cosh().log()
+    constants, shape, log_cosh = (
+        layout(size, correlated, partial.device),
+        (len(log_sd), size, size),
+        partial.cosh().log(),
+    )
     unit_rows = (partial.tanh() @ constants.place + constants.identity).view(shape)
     factor = unit_rows * (log_sd[:, :, None] - (log_cosh @ constants.before).view(shape)).exp()
     return factor, log_sd @ constants.sd_powers - log_cosh @ constants.partial_powers

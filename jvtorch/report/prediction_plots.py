@@ -85,12 +85,11 @@ def _by_subject(series: dict[str, pd.DataFrame], names: Names, title: str, is_st
     for axis, subject in zip(axes, subjects, strict=True):
         for index, (name, table) in enumerate(series.items()):
             time, (value, low, high) = table.loc[subject].index, table.loc[subject].to_numpy().T
-            colour, style = (
-                f"C{index}" if name else BLUE,
-                {"marker": "o", "drawstyle": "steps-post"} if is_steps else {},
-            )
+            colour, style = f"C{index}" if name else BLUE, "steps-post" if is_steps else "default"
             axis.fill_between(time, low, high, color=colour, alpha=0.2, linewidth=0, step="post" if is_steps else None)
-            axis.plot(time, value, color=colour, markersize=3.5, label=plain(name), **style)
+            axis.plot(
+                time, value, "o" * is_steps + "-", color=colour, markersize=3.5, label=plain(name), drawstyle=style
+            )
         if not title.startswith("expected"):
             axis.set_ylim(0, 1.02)
         name_axes(axis, names.time, title, f"{names.encoding.model.subject} {label(subject)}")

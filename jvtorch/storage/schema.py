@@ -125,7 +125,7 @@ SCHEMA = {
     "outcome model": Record(OutcomePart, f"{MODEL_FIELDS} marker_names ends"),
     "composite blueprint": Record(
         CompositeBlueprint,
-        "encoding parameters=joint floors weakly_identified hazard_nodes hazard_error",
+        "encoding parameters=joint floors weakly_identified hazard_nodes hazard_shape hazard_error",
         _composite_blueprint,
     ),
     "composite encoding": Record(CompositeEncoding, "model markers outcomes changing rates"),

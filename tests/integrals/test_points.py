@@ -16,7 +16,7 @@ from jvtorch.density.renewed import PointsPosterior
 from jvtorch.examples import CASES, MARKER_CASES, cohort
 from jvtorch.fitting.preparing import prepare
 from jvtorch.integrals.base import Quadrature
-from jvtorch.integrals.points import integrator as analyses
+from jvtorch.integrals.points import weighed
 from jvtorch.integrals.points.lattice import lattice, scores, uniforms
 from jvtorch.outcomes.observations import Observations
 
@@ -27,7 +27,8 @@ SHIFTED = {"marker": "y ~ t + end", "effect_covariates": "z + years", "outcome":
 
 @pytest.mark.parametrize("case", [*CASES, "shifted"])
 def test_likelihoods_and_predictions_equal_the_collapsed_integrals(case, monkeypatch):
-    monkeypatch.setattr(analyses, "COUNTS", (4096, 4096))
+    monkeypatch.setattr(weighed, "COUNTS", (4096,))
+    monkeypatch.setattr(weighed, "ANCHORED_SHARE", 1)
     visits = cohort("binary" if case == "shifted" else case, 60)
     visits = visits.assign(
         years=visits["years"].mask((visits["id"] % 4 == 0) & (case == "shifted")), y=visits["y"].mask(visits["id"] == 1)

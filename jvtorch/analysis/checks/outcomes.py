@@ -58,7 +58,7 @@ class OutcomeChecks:
             distribution,
             self.random,
         )
-        return _statistics(family, fitted, family.with_value(planned, distribution.sample()))
+        return _statistics(family, fitted, observed, family.with_value(planned, distribution.sample()))
 
 
 class _MovingChecks:
@@ -76,20 +76,20 @@ class _MovingChecks:
         self.count += 1
         assert self.cells is not None
         data = hazards.draw(self.unseen, first, is_certain=True) if self.unseen else first
-        both = (by_cause(each, timelines.seen) for each in (data, hazards.draw(self.cells, self.planned)))
-        parts = timelines.causes, hazards.designs(self.entry), self.entry.known.T, *both
-        for place, design, known, observed, replicate in zip(*parts, strict=True):
+        each_way = (by_cause(each, timelines.seen) for each in (first, data, hazards.draw(self.cells, self.planned)))
+        parts = timelines.causes, hazards.designs(self.entry), self.entry.known.T, *each_way
+        for place, design, known, recorded, observed, replicate in zip(*parts, strict=True):
             outcome, own = hazards.joint.outcomes[place], hazards.joint.outcome_populations(hazards.population)[place]
             assert outcome.predictor is not None
             design, kept = design[known], observed.known
             linear, shown = design @ outcome.coefficients(own)[0].T, design.std(0) > 1e-4 * design.abs().amax(0)
             shown[0] = True
-            names, seen = list(compress(outcome.predictor.names, shown)), observed.select(kept).arrays()
+            names, seen = list(compress(outcome.predictor.names, shown)), recorded.select(kept).arrays()
             fitted = Fitted(seen, (), names, design[:, shown].numpy(), linear.numpy(), None, self.random)
-            found[place] = _statistics(outcome.family, fitted, replicate.select(kept))
+            found[place] = _statistics(outcome.family, fitted, observed.select(kept), replicate.select(kept))
         return found
 
 
-def _statistics(family: Family, fitted: Fitted, replicate: Observations) -> list[dict[Check, float]]:
+def _statistics(family: Family, fitted: Fitted, *both: Observations) -> list[dict[Check, float]]:
     with np.errstate(all="ignore"):
-        return list(map(family.statistics(fitted), (fitted.observed, replicate.arrays())))
+        return list(map(family.statistics(fitted), map(Observations.arrays, both)))

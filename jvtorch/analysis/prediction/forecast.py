@@ -27,8 +27,8 @@ def forecast(result: Result, cohort: AnyCohort, rows: Mapping[str, pd.DataFrame]
         result.markers, result.blueprint.markers, cohort.markers, joint.marker_populations(population), strict=True
     )
     summaries = {
-        index: _summariser(*part, each_draw, rows[prefix])
-        for index, (prefix, *part) in enumerate(parts)
+        index: _summariser(blueprint, own, draws, each_draw, rows[prefix])
+        for index, (prefix, blueprint, own, draws) in enumerate(parts)
         if prefix in rows
     }
 

@@ -50,7 +50,7 @@ def risks(result: Result, cohort: AnyCohort, window: np.ndarray | None = None) -
         frame.iloc[:, np.arange(table.shape[1]) % 3 > 0] = np.nan
     for group in groups:
         prefix = "".join([*result.outcomes][place] for place in group) * (len(groups) > 1)
-        frame[f"{prefix}survival"] = (1 - sum(frame[names[place][0]] for place in group)).clip(0)
+        frame[f"{prefix}survival"] = (1 - frame[[names[place][0] for place in group]].sum(axis=1, skipna=False)).clip(0)
     if window is not None:
         frame = frame.assign(since=window[:, 0], by=window[:, 1])
     return pd.concat([frame, visit_counts(result, cohort)], axis=1)

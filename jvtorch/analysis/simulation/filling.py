@@ -37,18 +37,18 @@ def fill(encoding: AnyEncoding, frame: pd.DataFrame, planned: AnyCohort, cohort:
     for group in groups:
         first = first_events([cohort.outcomes[place].observations for place in group])
         cause, end, entry = (np.append(each, np.nan)[owner] for each in (first.value, first.time, first.entry))
-        part = encoding.outcomes[group[0]].model
-        if part.interval:
+        timing = encoding.outcomes[group[0]].model
+        if timing.interval:
             closing = np.append(planned.outcomes[group[0]].observations.time, np.nan)[owner]
             free, seen = _inspected(owner, time, entry, end, closing)
             end = np.where(cause > 0, seen, end)
-            frame[part.interval[0]], frame[part.interval[1]] = (
+            frame[timing.interval[0]], frame[timing.interval[1]] = (
                 np.where(cause > 0, free, end),
                 np.where(cause > 0, seen, np.nan),
             )
         else:
             _write_events(
-                frame, [encoding.outcomes[place] for place in group], _write_ends(frame, part, owner, end, cause)
+                frame, [encoding.outcomes[place] for place in group], _write_ends(frame, timing, owner, end, cause)
             )
         is_over |= time is not None and (cause > 0) & (time > end)
     for part, own in zip(encoding.markers, cohort.markers, strict=True):

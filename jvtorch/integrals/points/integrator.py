@@ -106,7 +106,7 @@ class PointsIntegrator(NamedTuple):
 
         def visit(chunk: Tensor, coefficients: Both, piece: Piece) -> Table:
             found, left = [], levels
-            for each in piece.weigh(coefficients[0], draws, piece.count):
+            for each in piece.weigh(coefficients[0], draws, piece.points):
                 own, left = left.tensor_split([len(each.log_weights)])
                 found.append(self._deviations(each, each.draw(own)))
             return function(chunk, (centre + torch.cat(found)).expand(-1, count, -1, -1))
@@ -143,7 +143,7 @@ class PointsIntegrator(NamedTuple):
 
         def visit(chunk: Tensor, coefficients: Both, piece: Piece) -> Table:
             own, found = np.random.default_rng([seed, int(chunk[0])]), []
-            for each in piece.weigh(coefficients[0], salts, piece.count):
+            for each in piece.weigh(coefficients[0], salts, piece.points):
                 effects = each.draw(torch.from_numpy(own.random((len(each.log_weights), 1, len(chunk)))))
                 tails = [
                     marker.chi_square_tail(marker.own(effects), own)[..., None] for marker in each.integrand.markers

@@ -80,7 +80,7 @@ def compiled(
 def _spelled(chains: Chains, subjects: Padded, placing: Placing, kind: PointsKind) -> list[str]:
     """Each marker and stretch has a length of its own. Among several parts, the designs' sizes are fixed."""
     words, lengths = spell_axes(chains, POINT_AXES), iter(LENGTH_AXES)
-    parts = [(each, next(lengths)) for each in (*subjects.markers, subjects.outcomes)]
+    parts: list[tuple[tuple, str]] = [(each, next(lengths)) for each in (*subjects.markers, subjects.outcomes)]
     for end, *others in subjects.follow_ups:
         parts += [((end,), "."), *(((each,), next(lengths)) for each in others)]
     for part, length in parts:

@@ -159,8 +159,8 @@ class PointSubjects(NamedTuple):
     @property
     def visits(self) -> Tensor:
         """Each subject's rows and nodes, (subjects,)."""
-        parts = *(each.rows for each in self.markers), *(part for each in self.follow_ups for part in each if part)
-        return torch.stack([each.counts for each in parts]).sum(0)
+        nodes = (part.counts for each in self.follow_ups for part in each if part)
+        return torch.stack([*(each.rows.counts for each in self.markers), *nodes]).sum(0)
 
     def select(self, index: Tensor | slice) -> PointSubjects:
         """Some of the subjects."""

@@ -66,7 +66,7 @@ class Piece(NamedTuple):
     padded: Padded
     kind: PointsKind
     sites: Sites
-    count: int
+    points: int
 
     def weigh(self, coefficients: PointCoefficients, salts: Tensor, count: int) -> Iterator[Weighed]:
         """A few draws at a time. `salts` (draws or 1,) choose the points."""
@@ -80,8 +80,11 @@ class Piece(NamedTuple):
 
         Those few err by nearly the same at every draw, so the first two take the error out: see `corrected`.
         """
-        few, salt = max(min(self.count, LEAST_ANCHORED), self.count // ANCHORED_SHARE), torch.zeros(1, dtype=torch.long)
-        for own, count in ((centre, self.count), (centre, few), (coefficients, few)):
+        few, salt = (
+            max(min(self.points, LEAST_ANCHORED), self.points // ANCHORED_SHARE),
+            torch.zeros(1, dtype=torch.long),
+        )
+        for own, count in ((centre, self.points), (centre, few), (coefficients, few)):
             yield from self.weigh(own, salt, count)
 
     def log_selection(self, coefficients: PointCoefficients, centre: PointCoefficients) -> Tensor | float:
@@ -125,7 +128,7 @@ def pieces(
             )
 
     def fails(piece: Piece) -> Tensor:
-        estimates = [each.log_likelihood() for each in piece.weigh(repeated, -1 - torch.arange(CHECKS), piece.count)]
+        estimates = [each.log_likelihood() for each in piece.weigh(repeated, -1 - torch.arange(CHECKS), piece.points)]
         return torch.cat(estimates).std(0) > tolerance
 
     for count in (each for each in COUNTS if each >= least):

@@ -76,6 +76,10 @@ class MovingHazard(Survival):
         """The cumulative incidence over the follow-up that the forecast was made for."""
         return [forecast.average(lambda incidence, _: incidence)]
 
+    def least_shape(self, ancillary: Tensor) -> float:
+        """Of any stratum, at any time."""
+        return self.shape * float(self._by_stratum(ancillary)[..., 1:].min().exp())
+
     def weights(self, ancillary: Tensor) -> Tensor:
         """What multiplies the `rows`, (chains, strata * (1 + shapes))."""
         own = self._by_stratum(ancillary)
