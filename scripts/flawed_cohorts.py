@@ -21,6 +21,11 @@ STUDIES: dict[str, tuple[str, dict[str, Any], dict[str, float]]] = {  # the coho
     "typos_by_t": ("typos", {"distribution": "student_t"}, EFFECT),
     "ceiling": ("ceiling", {"limits": (None, 0.9)}, EFFECT),
     "skewed": ("skewed", {"transform": "spline"}, {"outcome[log_variance]": 0.0}),
+    "current_value": (
+        "current_value",
+        {"outcome": "Surv(end, w) ~ value(y) + log_variance"},
+        {"outcome[log_variance]": 0.0, "outcome[value(y)]": 1.3},
+    ),
 }
 
 

@@ -21,7 +21,6 @@ from jvtorch.examples import CASES, PAPER_MODEL, cohort
 from jvtorch.fitting.preparing import prepare
 from jvtorch.inference import mode, sampler
 from jvtorch.integrals import chunks, cohort_likelihood
-from jvtorch.integrals.checked import TOLERANCE
 from jvtorch.integrals.quadrature import stretched_rule
 from jvtorch.runtime import devices, replay
 from jvtorch.runtime.threads import in_threads
@@ -187,7 +186,7 @@ def test_float32_would_pass_the_quadrature_check_of_a_million_subjects(case):
         target.likelihood.chunks.use(cohort_likelihood.Quadrature(double, 11, 11), 2, False)
         values.append(target.likelihood(population))
     # The error grows with the subjects, and the posterior's width shrinks with their root.
-    assert (values[0] - values[1]).std() * (10**6 / size) ** 0.5 < TOLERANCE
+    assert (values[0] - values[1]).std() * (10**6 / size) ** 0.5 < 0.05
 
 
 @pytest.mark.slow
