@@ -16,7 +16,8 @@ from jvtorch.joint.prior import Prior
 from jvtorch.parameters.blocks import Population
 
 FIRST_RENEWED, MANY_EFFECTS, MOST_RENEWED = 4, 5, 64  # points; from so many effects on, twice as many at first
-MOST_FIXED, MOST_ENTRY = 256, 4096
+MANY_FIXED, MOST_FIXED, MOST_ENTRY = 256, 1024, 4096  # from the first, points double only where the check fails
+FEW_PARAMETERS = 12  # with more, an error in the curvature is spread over more directions
 LEAST_REFERENCE, MOST_REFERENCE, REFERENCE_FACTOR = 256, 16_384, 4  # points; and at least so many times the fixed ones
 SHARE = 0.7  # of the tolerance, for each part of the error, so that the next check passes too
 CHECKED_DRAWS = 6
@@ -101,6 +102,7 @@ class PointsPosterior(Density):
 
         def passes(exact: Tensor, share: float = 1.0) -> bool:
             curved = float((self.log_likelihood(few, population, None) - exact).std())
+            curved /= max(1, self.dimension / FEW_PARAMETERS) ** 0.5
             likelihood.error = math.hypot(curved, self.state.slope_error)
             return math.hypot(curved / share, self.state.slope_error) <= tolerance
 
@@ -111,7 +113,7 @@ class PointsPosterior(Density):
         exact = reference()
         while True:
             self.state.tilt = slope - self._slope(likelihood.rule.nodes)
-            if passes(exact, SHARE) or likelihood.rule.nodes >= MOST_FIXED:
+            if passes(exact, SHARE if likelihood.rule.nodes < MANY_FIXED else 1) or likelihood.rule.nodes >= MOST_FIXED:
                 return True
             self._use(nodes=2 * likelihood.rule.nodes)
             if REFERENCE_FACTOR * likelihood.rule.nodes > self.state.reference:

@@ -81,7 +81,7 @@ def points_integrator(
 ) -> PointsIntegrator:
     """For any model. `hazards` are those that are integrated over nodes, by the places of the causes."""
     subjects, keys, floored = zip(*markers, strict=True)
-    outcomes = tuple(map(_outcome, joint.outcomes, cohort.outcomes, strict=True))
+    outcomes = tuple(map(_outcome, joint.outcomes, cohort.outcomes, strict=False))  # a pilot has none
     key = reduce(lambda earlier, own: scramble(earlier) + own, keys)
     everyone = PointSubjects(subjects, outcomes, tuple(hazards.values()), traits.shared, key, torch.arange(len(key)))
     return PointsIntegrator(PointsModel(joint, tuple(hazards)), everyone, floored)
