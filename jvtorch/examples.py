@@ -150,7 +150,7 @@ PBC_VALUES = {
 }
 
 
-def pbc_like(subjects: int = 312, seed: int = 0) -> pd.DataFrame:
+def pbc_like(subjects: int = 500, seed: int = 0) -> pd.DataFrame:
     """A cohort like the PBC trial's: `bili` and `albumin` at each `year`, and a `status` after so many `years`.
 
     `status` is 1 for a transplant and 2 for death. Neither depends on how much the markers fluctuate.
@@ -168,6 +168,38 @@ def pbc_like(subjects: int = 312, seed: int = 0) -> pd.DataFrame:
         .round({"bili": 4, "albumin": 2})
         .astype({"status": int})
     )
+
+
+DIARY_MODEL = JointModel(
+    "id",
+    "mood ~ weekend",
+    time="day",
+    variance="weekend",
+    residual="ar1",
+    outcome="symptoms ~ level + log_variance + female",
+    family="gaussian",
+    effect_covariates="0",
+)
+DIARY_VALUES = {
+    "mean[Intercept]": 60.0,
+    "mean[weekend]": 4.0,
+    "log_variance[Intercept]": 4.2,
+    "log_variance[weekend]": 0.3,
+}
+DIARY_VALUES |= {"random_sd[b0]": 10.0, "random_sd[log_variance]": 0.7, "random_corr[b0,log_variance]": -0.3}
+DIARY_VALUES |= {"residual_corr": 0.35, "outcome[Intercept]": 17.0, "outcome[level]": -0.2, "outcome_sd": 4.0}
+DIARY_VALUES |= {"outcome[log_variance]": 2.0, "outcome[female]": 1.0}
+
+
+def diary(subjects: int = 250, seed: int = 0) -> pd.DataFrame:
+    """Four weeks of daily `mood`, with a fifth of the days missed, and a later score of depressive `symptoms`."""
+    require_count("subjects", subjects, 10)
+    require_count("seed", seed, 0, 2**63 - 1)
+    random = np.random.default_rng([seed, 4])
+    people = pd.DataFrame({"id": np.arange(subjects), "female": np.arange(subjects) % 2})
+    days = people.merge(pd.DataFrame({"day": np.arange(28), "weekend": 1 * (np.arange(28) % 7 > 4)}), how="cross")
+    visits = DIARY_MODEL.simulate(days[random.random(len(days)) > 0.2], DIARY_VALUES, seed=seed)
+    return visits.round({"mood": 0, "symptoms": 0}).reset_index(drop=True)
 
 
 class Case(NamedTuple):

@@ -226,7 +226,7 @@ class JointModel:
         settings = Options.from_mapping(named | {"checkpoint": checkpoint, "progress": progress} | options)
         keeper = Keeper(settings) if checkpoint is None else FileKeeper(settings)
         result, cohort = fit_cohort(*isolated()(read_cohort)(self.specification, visits, subjects), keeper)
-        fit = Fit(result, cohort, self)
+        fit = Fit(result, cohort, self, (visits, subjects))
         if not fit.converged:
             warnings.warn(printing.verdict(result), ConvergenceWarning, stacklevel=2)
         for note in isolated()(printing.cautions)(result):
@@ -239,6 +239,7 @@ class JointModel:
         visits: pd.DataFrame,
         subjects: pd.DataFrame | None = None,
         *,
+        by: str = "wave",
         wave: str | None = None,
         min_visits: int | None = None,
         columns: Sequence[str] = (),
@@ -248,8 +249,17 @@ class JointModel:
         Waves are the values of the column `wave`; without it, the times if those are few, or else the visits'
         numbers. With `min_visits`, subjects who have fewer are set beside the rest as `excluded`.
         `columns` adds variables that the model does not use.
+
+        `by="outcome"` gives a paper's Table 1 instead: a column for each class or cause of the first outcome, where
+        each subject counts once.
         """
         encoding, cohort = read_cohort(self.specification, visits, subjects)
+        require_known("value of `by`:", [by], ("wave", "outcome"))
+        if by == "outcome":
+            if wave is not None or min_visits is not None:
+                raise InputError("`wave` and `min_visits` are for the table by wave.")
+            extra = description.read_columns(encoding.markers[0], cohort.markers[0], visits, subjects, columns)
+            return quoted(description.table_one(encoding, cohort, description.outcome_groups(encoding, cohort), extra))
         tables = {}
         for prefix, part, own in zip(encoding.model.markers, encoding.markers, cohort.markers, strict=True):
             waves, extra = description.read_waves(part, own, visits, subjects, wave, columns)
@@ -399,4 +409,4 @@ def load(
     tables = encoding.tables(visits, subjects, with_outcome=True)
     if difference := data_difference(result.data.fingerprint, tables.fingerprint()):
         raise InputError(f"{path} was fitted to other data: {difference}. For new subjects, use fit.predict(visits).")
-    return Fit(result, encoding.cohort(tables), model)
+    return Fit(result, encoding.cohort(tables), model, (visits, subjects))

@@ -18,6 +18,7 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
+from jvtorch.analysis.table import Table
 from jvtorch.data.composite_tables import as_the_data_need
 from jvtorch.data.frames import indexed_columns
 from jvtorch.errors import InputError
@@ -256,4 +257,4 @@ def _summarise(records: dict[tuple[int, int], dict[str, Any]], values: dict[str,
     table["rmse"] **= 0.5
     table["replicates"] = measures.groupby(keys, sort=False).size()
     table["not_converged"] = (~rows["converged"] & (rows["method"] == "joint")).groupby(keys, sort=False).sum()
-    return table
+    return Table(table)

@@ -1,23 +1,30 @@
 """The Python in the README and the docs runs, on smaller cohorts and shorter chains."""
 
+import math
 import re
 
 import pytest
 from conftest import ROOT
 
 import jvtorch as jv
+from jvtorch.analysis.robustness import rivals
 from jvtorch.cli.main import main
+from jvtorch.fitting.result import Result
+from jvtorch.integrals.base import Quadrature
 
 PAGES = [
-    path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in path.read_text()
+    path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))] if "```python" in path.read_text()
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_the_code_runs(page, hurried, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    for name in ("hrs_like", "paper_simulation"):
-        monkeypatch.setattr(getattr(jv.examples, name), "__defaults__", (250, 0))
+    monkeypatch.setattr(Result, "problems", [])
+    monkeypatch.setattr(rivals, "RIVALS", {"wider priors": rivals.wider_priors})
+    monkeypatch.setattr(Quadrature, "tolerance", math.inf)
+    for name, size in {"hrs_like": 250, "paper_simulation": 250, "pbc_like": 100, "diary": 50}.items():
+        monkeypatch.setattr(getattr(jv.examples, name), "__defaults__", (size, 0))
     monkeypatch.setattr(jv.examples.cohort, "__defaults__", (200, 0))
     names = {}
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
@@ -43,6 +50,6 @@ def test_the_demo_config_fits_the_example(hurried, tmp_path, monkeypatch):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

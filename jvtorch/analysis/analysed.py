@@ -9,7 +9,7 @@ import pandas as pd
 
 from jvtorch.analysis import contrasts, covariance
 from jvtorch.analysis.arviz_export import to_arviz
-from jvtorch.analysis.checks.predictive import Checks, posterior_checks
+from jvtorch.analysis.checks.predictive import Checks, posterior_checks, quick_checks
 from jvtorch.analysis.comparisons.comparators import two_stage
 from jvtorch.analysis.comparisons.loo import pointwise_loo, summarise_loo
 from jvtorch.analysis.comparisons.population_mean import population_mean
@@ -19,6 +19,7 @@ from jvtorch.analysis.prediction.predict import Times, predict
 from jvtorch.analysis.simulation.frames import simulate_fit
 from jvtorch.analysis.spreadsheets import keyed, quoted
 from jvtorch.analysis.subject_effects import fitted, subject_effects
+from jvtorch.analysis.table import Table
 from jvtorch.data.composite import AnyCohort
 from jvtorch.errors import InputError, require_known
 from jvtorch.fitting.blueprint import Blueprint
@@ -95,7 +96,7 @@ class Analysed:
 
         For ML: the estimate as `mean`, its standard error as `sd`, its Wald interval, and `boundary`.
         """
-        return self.result.summary.copy()
+        return Table(self.result.summary.copy())
 
     @cached_property
     @isolated()
@@ -174,9 +175,18 @@ class Analysed:
         return quoted(contrasts.contrast(self.result, values, at))
 
     @isolated()
-    def effects(self, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
-        """A `contrast` for each predictor: one population SD above its mean, or each level against the reference."""
-        return quoted(contrasts.effects(self.result, at))
+    def effects(
+        self, at: Mapping[str, Any] | None = None, *, by: str | Mapping[str, Sequence[Any]] | None = None
+    ) -> pd.DataFrame:
+        """A `contrast` for each predictor: one population SD above its mean, or each level against the reference.
+
+        Under an interaction, the column `at` says whose effect a row is. `by` names a predictor, and gives the effects
+        that interact with it in each of its subgroups: a factor's levels, or a number's mean and one SD on either
+        side. `by={"age": [50, 70]}` chooses the values.
+        """
+        return quoted(
+            contrasts.effects(self.result, at) if by is None else contrasts.subgroup_effects(self.result, by, at)
+        )
 
     @isolated()
     def effect_curve(self, predictor: str, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
@@ -200,6 +210,12 @@ class Analysed:
         if seed not in self._checks:
             self._checks[seed] = posterior_checks(self.result, self.cohort, seed)
         return self._checks[seed]
+
+    @cached_property
+    @isolated()
+    def failed_checks(self) -> dict[str, str] | None:
+        """The marker's checks that fail on a quick look, each with the option to try. None if that is not known."""
+        return quick_checks(self.result, self.cohort) if self.has_data else self.result.failed_checks
 
     @cached_property
     @isolated()
@@ -231,7 +247,7 @@ class Analysed:
             subjects = data.subjects - data.without_visits
         own = self.summary().loc[table.index.unique("parameter").intersection(self.result.names, sort=False)]
         own = own.rename(columns={"mean": "estimate", "sd": "se"}).assign(subjects=subjects)[table.columns]
-        return pd.concat([pd.concat({"joint": own}, names=table.index.names), table])
+        return Table(pd.concat([pd.concat({"joint": own}, names=table.index.names), table]))
 
     @isolated()
     def simulate(

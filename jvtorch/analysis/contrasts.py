@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,8 +82,9 @@ class Contrasts:
         require_known("predictor of the outcome", [name for setting in settings for name in setting], self.settable)
         observed = pd.DataFrame(index=pd.Index(["in the contrast"] * len(settings)))
         for name in self.encoding.model.covariates:
-            usual = self.levels[name][0] if name in self.levels else self.moments(name)[0]
-            values = pd.Series([setting.get(name, usual) for setting in settings], observed.index, object, name)
+            values = pd.Series(
+                [setting.get(name, self.usual(name)) for setting in settings], observed.index, object, name
+            )
             observed[name] = columns.tidy(values, name in self.encoding.text_columns).array
         covariates = torch.from_numpy(self.encoding.observed_columns(observed))
         design = self.outcome.design(torch.stack([self._effects(setting) for setting in settings]), covariates)
@@ -131,8 +132,39 @@ class Contrasts:
         table = self.differences([first], second)[0]
         with np.errstate(over="ignore"):
             table = np.exp(table) if self.is_ratio else table
-        names = (self.measure, "2.5%", "97.5%")
-        return [dict(zip(names, row, strict=True)) | {"scale": self.family.effect_scale} for row in table]
+        names, words = (self.measure, "2.5%", "97.5%"), {"scale": self.family.effect_scale}
+        if self.has_interactions:
+            words["at"] = in_words(self.held(pairs, at))
+        return [dict(zip(names, row, strict=True)) | words for row in table]
+
+    @property
+    def has_interactions(self) -> bool:
+        """Whether any predictor's effect depends on another."""
+        return any(self.held([name], {}) for name in self.predictors)
+
+    def usual(self, name: str) -> Any:
+        """Where a predictor stays unless it is set."""
+        return self.levels[name][0] if name in self.levels else self.moments(name)[0]
+
+    def held(self, names: Collection[str], at: Mapping[str, Any]) -> dict[str, Any]:
+        """The other predictors on which the effect of these depends, and where they stay."""
+        own = {other for name in names for other in self.synonyms(name)}
+        terms = (variables([term]) for term in self.encoding.model.outcome_terms)
+        found = {}
+        for name in (name for term in terms if own & set(term) for name in term if name not in own):
+            found |= {key: at[key] for key in self.synonyms(name) if key in at} or {name: self.usual(name)}
+        return found
+
+    def subgroups(self, name: str) -> list[Any]:
+        """A factor's levels, both of two values, or else the mean and one SD on either side."""
+        if name in self.levels:
+            return list(self.levels[name])
+        if not self.is_continuous(name):
+            return [self.encoding.typical[name][end] for end in ("low", "high")]
+        if self.is_latent(name):
+            return self.quantiles(name, [0.16, 0.5, 0.84]).tolist()
+        mean, sd = self.moments(name)
+        return [float(f"{mean + way * sd:.4g}") for way in (-1, 0, 1)]
 
     def index(self, labels: Any, name: str) -> pd.Index:
         """For a row per label and linear predictor. A nominal outcome's are its classes, against the first."""
@@ -157,6 +189,11 @@ def _involved(
 
 def _show(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def in_words(settings: Mapping[str, Any], label: Callable[[str], str] = str) -> str:
+    """`sex = female, age = 64.2`."""
+    return ", ".join(f"{label(name)} = {_show(value)}" for name, value in settings.items())
 
 
 def contrast(result: Result, pairs: Mapping[str, Any], at: Mapping[str, Any] | None) -> pd.DataFrame:
@@ -211,6 +248,39 @@ def effects(
     return by_part({prefix: outcome_effects(*part, percentiles) for prefix, part in parts}, "outcome")
 
 
+def subgroup_effects(
+    result: Result, by: str | Mapping[str, Sequence[Any]], at: Mapping[str, Any] | None
+) -> pd.DataFrame:
+    """See `Fit.effects`."""
+    if not (
+        isinstance(by, str) or (isinstance(by, Mapping) and len(by) == 1 and np.ndim(next(iter(by.values()))) == 1)
+    ):
+        raise InputError(
+            f"`by` is a predictor of the outcome, or one with its values, as in {{'age': [50, 70]}}; it is {by!r}."
+        )
+    name, tables = by if isinstance(by, str) else next(iter(by)), {}
+    for prefix, (contrasts, held) in _involved(result, [name], at).items():
+        steps = effect_steps(contrasts)
+        varying = [
+            row
+            for row, step in steps.items()
+            if set(contrasts.synonyms(name)) & set(contrasts.held([step.predictor], {}))
+        ]
+        if varying:
+            values = contrasts.subgroups(name) if isinstance(by, str) else by[name]
+            groups = {
+                value: outcome_effects(contrasts, contrasts.without(held, name) | {name: value}).loc[varying]
+                for value in values
+            }
+            tables[prefix] = pd.concat(groups, names=[name]).swaplevel(0, 1).loc[varying]
+    if not tables:
+        raise InputError(
+            f"No term of the outcome interacts with {name}, so this model gives every subgroup the same effects. "
+            f"Fit one with a term such as log_variance:{name}."
+        )
+    return by_part(tables, "outcome")
+
+
 def outcome_effects(
     contrasts: Contrasts, at: Mapping[str, Any], percentiles: tuple[float, float] | None = None
 ) -> pd.DataFrame:
@@ -242,6 +312,7 @@ def outcome_curve(contrasts: Contrasts, name: str, at: Mapping[str, Any]) -> pd.
     mean, held = contrasts.moments(name)[0], contrasts.without(at, name)
     grid = np.union1d(np.linspace(low, high, CURVE_POINTS), [mean])
     table = contrasts.differences([held | {name: value} for value in grid], held | {name: mean})
-    return pd.DataFrame(
+    curve = pd.DataFrame(
         table.reshape(-1, 3), contrasts.index(grid, name), [contrasts.family.linear_name, "2.5%", "97.5%"]
     )
+    return curve.assign(at=in_words(others)) if (others := contrasts.held([name], held)) else curve

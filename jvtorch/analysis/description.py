@@ -1,18 +1,20 @@
 """The cohort table."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
 
 from jvtorch.analysis.occasions import NO_ORDER, Occasions, stand_in
 from jvtorch.data.cohort import Cohort, Encoding
+from jvtorch.data.composite import AnyCohort, AnyEncoding, competing_places
 from jvtorch.data.tables import Tables, visit_columns
 from jvtorch.errors import DataWarning, InputError
 from jvtorch.fitting.options import require_count
+from jvtorch.outcomes.survival.causes import first_events
 from jvtorch.values import columns
-from jvtorch.values.disclosure import LEAST_CELL, count_subjects, holders, rests_on_few
+from jvtorch.values.disclosure import LEAST_CELL, count_subjects, holders, rests_on_few, round_quantiles
 
 MOST_WAVES, MOST_GIVEN_WAVES = 12, 100
 
@@ -50,6 +52,15 @@ def without_wave(encoding: Encoding, wave: pd.Series) -> str:
     return f"Visits with no {encoding.time} ({wave.isna().sum():,}) are in no wave." * bool(wave.isna().any())
 
 
+def read_columns(
+    encoding: Encoding, cohort: Cohort, visits: pd.DataFrame, subjects: pd.DataFrame | None, names: Sequence[str]
+) -> pd.DataFrame:
+    """Tidy columns for each of the cohort's visits."""
+    names = [names] if isinstance(names, str) else list(names)
+    extra = visit_columns(encoding.model, visits, None if set(names) <= set(visits) else subjects, names)
+    return extra.loc[cohort.tables.rows].reset_index(drop=True)
+
+
 def read_waves(
     encoding: Encoding,
     cohort: Cohort,
@@ -60,9 +71,7 @@ def read_waves(
 ) -> tuple[pd.Series, pd.DataFrame]:
     """The wave of each of the cohort's visits, and further tidy columns for them."""
     names = [names] if isinstance(names, str) else list(names)
-    wanted = [*names, *filter(None, [wave])]
-    extra = visit_columns(encoding.model, visits, None if set(wanted) <= set(visits) else subjects, wanted)
-    extra = extra.loc[cohort.tables.rows].reset_index(drop=True)
+    extra = read_columns(encoding, cohort, visits, subjects, [*names, *filter(None, [wave])])
     if wave is None:
         by_time = waves(cohort.tables, encoding)
         if note := without_wave(encoding, by_time):
@@ -91,19 +100,7 @@ def describe(
     if min_visits is not None:
         require_count("min_visits", min_visits, 0)
     included = counts >= (min_visits or 0)
-    factors = {name for part in (encoding, *outcomes) for design in part.designs for name in design.levels}
-    for part in outcomes:
-        if len(part.outcome_levels) > 2 or (part.outcome and part.outcome.censored_codes):
-            factors.add(part.model.response_variables[-1])
-    by_visit = pd.concat(
-        [tables.visits.reset_index(drop=True), extra.drop(columns=tables.visits.columns, errors="ignore")], axis=1
-    )
-    by_visit = by_visit.drop(columns=tables.subjects.columns, errors="ignore")
-    by_subject = tables.subjects.reset_index(drop=True)
-    for frame in (by_visit, by_subject):
-        for name in frame.columns:
-            if name in factors or (frame[name].nunique() == 2 and name != encoding.time):
-                frame[name] = columns.as_labels(frame[name])
+    by_visit, by_subject = _variables(encoding, tables, extra, outcomes)
 
     def column(visits: np.ndarray, subjects: np.ndarray) -> dict[tuple[str, str], float]:
         sizes = {("subjects", "n"): float(len(subjects)), ("visits", "n"): float(visits.sum())}
@@ -126,6 +123,82 @@ def describe(
         # The total less the waves shown would give back the visits that they lack.
         frame.loc[frame.index.isin(by_visit.columns, level=0), ~frame.columns.isin(wave.cat.categories)] = np.nan
     return frame.dropna(how="all")
+
+
+def _variables(
+    encoding: Encoding, tables: Tables, extra: pd.DataFrame, outcomes: Sequence[Encoding]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Those by visit and those by subject, with factors and codes as labels."""
+    factors = {name for part in (encoding, *outcomes) for design in part.designs for name in design.levels}
+    for part in outcomes:
+        if len(part.outcome_levels) > 2 or (part.outcome and part.outcome.censored_codes):
+            factors.add(part.model.response_variables[-1])
+    further = extra.drop(columns=tables.visits.columns, errors="ignore")
+    by_visit = pd.concat([tables.visits.reset_index(drop=True), further], axis=1)
+    frames = by_visit.drop(columns=tables.subjects.columns, errors="ignore"), tables.subjects.reset_index(drop=True)
+    for frame in frames:
+        for name in frame.columns:
+            if name in factors or (frame[name].nunique() == 2 and name != encoding.time):
+                frame[name] = columns.as_labels(frame[name])
+    return frames
+
+
+def outcome_groups(encoding: AnyEncoding, cohort: AnyCohort, label: Callable[[str], str] = str) -> pd.Series:
+    """Each subject's group, a categorical: its class of the first outcome, its cause, or its side of the median."""
+    if not encoding.outcomes:
+        raise InputError("This model has no outcome to describe the cohort by.")
+    part, values, names = encoding.outcomes[0], cohort.outcomes[0].outcome.numpy(), list(encoding.model.outcomes)
+    name = label(names[0][:-1] or part.model.outcome_text)
+    if part.model.has_follow_up:
+        group = competing_places(encoding)[0]
+        values = first_events([cohort.outcomes[place].observations for place in group]).value.numpy()
+        event = part.model.outcome_response.text  # type: ignore[union-attr]
+        levels = ["censored", *(label(names[place][:-1] or event) for place in group)]
+    elif not (levels := [f"{name} = {level}" for level in part.outcome_levels]):
+        (middle,) = round_quantiles(values[~np.isnan(values)], [0.5])
+        values, levels = (values > middle) + 0 * values, [f"{name} {side} {middle:.4g}" for side in ("up to", "above")]
+    codes = np.nan_to_num(values, nan=len(levels)).astype(int)
+    return pd.Series(pd.Categorical.from_codes(codes, pd.Index([*levels, "unknown"]))).cat.remove_unused_categories()
+
+
+def table_one(
+    encoding: AnyEncoding, cohort: AnyCohort, groups: pd.Series, extra: pd.DataFrame, shared: bool = False
+) -> pd.DataFrame:
+    """A column for each of the subjects' `groups`, and one for all. See `describe` for `extra` and `shared`.
+
+    What changes between visits is averaged within each subject first, so that all count alike.
+    """
+    size, frames = len(cohort.ids), []
+    for prefix, part, own in zip(encoding.model.markers, encoding.markers, cohort.markers, strict=True):
+        by_visit, by_subject = _variables(part, own.tables, pd.DataFrame() if frames else extra, encoding.outcomes)
+        name = part.model.marker_response.variables[0]
+        grouped = by_visit.drop(columns=[part.time], errors="ignore").groupby(own.tables.owner)
+        numbers = [each for each in grouped.obj if not columns.is_text(by_visit[each])]
+        summaries = grouped.first().assign(**grouped[numbers].mean())
+        if name in numbers:
+            summaries.insert(1, f"SD of {name} within a subject", grouped[name].std())
+        frames += [pd.DataFrame({f"{prefix}visits": own.counts.numpy()}, dtype=float), summaries.reindex(range(size))]
+    people = pd.concat([*frames, by_subject.drop(columns=_codes(encoding), errors="ignore")], axis=1)
+    people = people.loc[:, ~people.columns.duplicated()]
+    members = {str(level): np.flatnonzero(groups == level) for level in groups.cat.categories} | {
+        "all": np.arange(size)
+    }
+    table = {
+        name: {("subjects", "n"): float(len(rows))} | _summaries(people.iloc[rows], rows if shared else None)
+        for name, rows in members.items()
+    }
+    frame = pd.DataFrame(table).rename_axis(index=["variable", "statistic"])
+    if not shared:
+        return frame
+    # The total less the other groups would give back a cell that is left out.
+    frame["all"] = frame["all"].mask(frame.drop(columns="all").isna().sum(axis=1) == 1)
+    return frame.loc[:, frame.loc[("subjects", "n")] >= LEAST_CELL].dropna(how="all")
+
+
+def _codes(encoding: AnyEncoding) -> list[str]:
+    """The columns that `outcome_groups` shows already, and those that stand for an interval."""
+    derived = [name for each in encoding.outcomes if each.model.interval for name in each.model.response_variables[-3:]]
+    return derived + [each.model.response_variables[-1] for each in encoding.outcomes[:1] if each.outcome_levels]
 
 
 def _summaries(frame: pd.DataFrame, owner: np.ndarray | None) -> dict[tuple[str, str], float]:

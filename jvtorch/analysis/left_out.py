@@ -2,9 +2,9 @@
 
 import torch
 
+from jvtorch.analysis.variability import read_latents
 from jvtorch.fitting.result import Result
-from jvtorch.formulas.composite import Composite
-from jvtorch.formulas.terms import VARIANCE_NAMES, variables
+from jvtorch.formulas.terms import VARIANCE_NAMES
 
 STRONG, LEAST_LEFT = 0.4, 0.15  # a correlation; and that given the coefficients that the outcome does have
 
@@ -12,9 +12,8 @@ STRONG, LEAST_LEFT = 0.4, 0.15  # a correlation; and that given the coefficients
 def left_out_coefficients(result: Result) -> list[tuple[str, str, str, float]]:
     """The outcome's prefix, its variability term, the coefficient, and that one's correlation with the log variance."""
     model, found = result.blueprint.encoding.model, []
-    for outcome, part in model.outcomes.items():
-        names = filter(part.is_latent, variables(part.outcome_terms))
-        read = [(name, *(model.find(name) if isinstance(model, Composite) else (0, name))) for name in names]
+    for place, outcome in enumerate(model.outcomes):
+        read = read_latents(model, place)
         for index, prefix in enumerate(model.markers):
             own = {name: word for name, marker, word in read if marker == index}
             term = next((name for name, word in own.items() if word in VARIANCE_NAMES), None)

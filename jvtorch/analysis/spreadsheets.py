@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from jvtorch.analysis.table import Table
 from jvtorch.errors import DataWarning
 
 FORMULA_START = r"\s*[-=+@]"
@@ -35,8 +36,8 @@ def _has_formula(table: pd.DataFrame) -> bool:
 
 
 def quoted(table: pd.DataFrame) -> pd.DataFrame:
-    """A plain frame, with an apostrophe before each label and cell that would be taken for a formula."""
-    table = pd.DataFrame(table)
+    """With an apostrophe before each label and cell that would be taken for a formula."""
+    table = Table(table)
     if not _has_formula(table):
         return table
     table = table.rename(index=_quote, columns=_quote).rename_axis(index=_quote, columns=_quote)
@@ -46,7 +47,7 @@ def quoted(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-class KeyedTable(pd.DataFrame):
+class KeyedTable(Table):
     """A frame with ids or names that look like formulas. Joins need them exact, so they are quoted only in files."""
 
     @property
@@ -73,5 +74,5 @@ class KeyedTable(pd.DataFrame):
 
 
 def keyed(table: pd.DataFrame) -> pd.DataFrame:
-    """For a table whose text is looked up or joined on. Unless that looks like a formula, it is returned as it is."""
-    return KeyedTable(table) if _has_formula(table) else table
+    """For a table whose text is looked up or joined on."""
+    return KeyedTable(table) if _has_formula(table) else Table(table)

@@ -14,6 +14,7 @@ from jvtorch.errors import InputError, PriorWarning, Stopped, require_known
 from jvtorch.storage.files import write_text
 from jvtorch.version import __version__
 lazy from jvtorch import examples, studies
+lazy from jvtorch.analysis.variability import variability_terms
 lazy from jvtorch.cli import results_folder
 lazy from jvtorch.cli.config import read_config, read_data, read_design
 lazy from jvtorch.fitting.options import Options
@@ -46,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--device", help="auto (the default), cpu or cuda")
     fit.add_argument("--draws", type=int, help="draws per chain; more than before extends a finished run")
     fit.add_argument("--max-time", type=float, metavar="SECONDS", help="save and stop after this long")
+    fit.add_argument("--robustness", action="store_true", help="refit under each rival explanation, for the report")
     fit.add_argument("--quiet", action="store_true", help="show no progress")
     fit.set_defaults(command=_fit)
 
@@ -62,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     study.set_defaults(command=_study)
 
     example = commands.add_parser("example", help="write a simulated cohort as CSV")
-    example.add_argument("name", choices=["hrs_like", "paper_simulation", "pbc_like"])
+    example.add_argument("name", choices=["hrs_like", "paper_simulation", "pbc_like", "diary"])
     example.add_argument("--out", type=_path, required=True, metavar="FILE")
     example.add_argument("--subjects", type=int)
     example.add_argument("--seed", type=int, default=0)
@@ -96,10 +98,16 @@ def _lead_fit(arguments: argparse.Namespace) -> int:
     results_folder.require_apart(inputs, [out / name for name in results_folder.FILES])
     visits, subjects = read_data(config["data"], arguments.config.parent, arguments.data)
     model = JointModel(**config["model"])
+    if arguments.robustness and not variability_terms(model.specification):
+        raise InputError("--robustness needs a variability term in the outcome, such as sd or log_variance.")
     with results_folder.claimed(out, model.specification, visits, subjects):
         with warnings.catch_warnings(action="ignore", category=PriorWarning):  # printed with the fit
             fit = model.fit(visits, subjects, **options)
         print(fit)
+        if arguments.robustness and fit.converged:
+            shared = {name: options[name] for name in ("device", "compile", "progress") if name in options}
+            config["report"]["robustness"] = fit.robustness(checkpoint=out / results_folder.REFITS, **shared)
+            print(f"\n{config['report']['robustness']}")
         results_folder.write_results(out, fit, config["report"])
     print(f"\nWrote summary.csv, fit.jvt and report.html in {out}.")
     return DONE if fit.converged else NOT_CONVERGED

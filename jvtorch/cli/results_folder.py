@@ -20,6 +20,7 @@ from jvtorch.storage.resuming import data_difference, deferred_signals, exclusiv
 SUMMARY, FIT, REPORT = RESULTS = ("summary.csv", "fit.jvt", "report.html")
 # A quick look and the final answer may share a folder.
 CHECKPOINTS = {"hmc": "checkpoint.jvt", "svi": "checkpoint-svi.jvt", "ml": "checkpoint-ml.jvt"}
+REFITS = "robustness"  # a folder
 FILES = (*RESULTS, *CHECKPOINTS.values())
 
 

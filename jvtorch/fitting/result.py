@@ -122,6 +122,7 @@ class Result[Kind: Blueprint | CompositeBlueprint = Any]:
     run: RunRecord
     cohort_spread: Spread | None  # where the subjects' covariates add to the effects' spread
     maximum: Maximum | None = None  # for ML, whose draws are from the estimates' normal approximation
+    failed_checks: dict[str, str] | None = None  # see `quick_checks`; in a saved fit, for want of its data
 
     @cached_property
     def names(self) -> list[str]:

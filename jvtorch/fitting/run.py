@@ -40,8 +40,10 @@ COMPILE_FROM = {"hmc": 750, "svi": 2000, "ml": 20_000}
 
 
 @isolated()
-def fit_cohort(encoding: AnyEncoding, cohort: Any, keeper: Keeper) -> tuple[Result, AnyCohort]:
-    """Start or resume a run, by the keeper's options."""
+def fit_cohort(
+    encoding: AnyEncoding, cohort: Any, keeper: Keeper, prior_width: float = 1.0
+) -> tuple[Result, AnyCohort]:
+    """Start or resume a run, by the keeper's options. A `prior_width` is for runs that are not kept."""
     model, device = encoding.model, choose_device(keeper.options.device)
     with keeper.locked():
         if saved := keeper.load(model, cohort.tables.fingerprint(), device):
@@ -49,7 +51,7 @@ def fit_cohort(encoding: AnyEncoding, cohort: Any, keeper: Keeper) -> tuple[Resu
             integrator = saved.blueprint.integrator(cohort, by_points=saved.rule.by_points)
             return _run(saved.blueprint, cohort, integrator, saved, keeper), cohort
         blueprint, integrator, start = prepare(encoding, cohort, keeper.options.points is not None)
-        return _run(blueprint, cohort, integrator, start, keeper), cohort
+        return _run(blueprint, cohort, integrator, start, keeper, prior_width), cohort
 
 
 @isolated()
@@ -65,13 +67,14 @@ def _run(
     integrator: AnyIntegrator,
     origin: Checkpoint | Tensor,
     keeper: Keeper,
+    prior_width: float = 1.0,
 ) -> Result:
     """Run from a checkpoint, or afresh from a position near the mode."""
     options, device = keeper.options, choose_device(keeper.options.device)
     data = DataUsed.count(blueprint.encoding, cohort, integrator.floored)
     compile_from = {None: COMPILE_FROM[options.method], True: 0, False: math.inf}[options.compile]
     announce = partial(tqdm.write, file=sys.stderr) if options.progress else lambda message: None
-    prior = blueprint.prior()  # checked even where it plays no part
+    prior = blueprint.prior().widened(prior_width)  # checked even where it plays no part
     settings = {"compile_from": compile_from, "announce": announce, "shared": True}
     posterior = posterior_of(integrator, None if options.method == "ml" else prior, device, **settings)
     generator = torch.Generator(device)
@@ -92,7 +95,9 @@ def _run(
             )
             coarse, blueprint = blueprint, settle_nodes(blueprint, cohort, near, options.method == "ml")
             if (blueprint.hazard_nodes, blueprint.hazard_shape) != (coarse.hazard_nodes, coarse.hazard_shape):
-                return _run(blueprint, cohort, blueprint.integrator(cohort), found[0].approximation.centre, keeper)
+                return _run(
+                    blueprint, cohort, blueprint.integrator(cohort), found[0].approximation.centre, keeper, prior_width
+                )
         modes, state = len(found), _first_state(posterior, found, options, generator.manual_seed(seed))
 
     run = _Run(blueprint, data, cohort, posterior, generator, options, seed, modes, state)

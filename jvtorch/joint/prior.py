@@ -59,6 +59,11 @@ class Prior(NamedTuple):
         blocks = tuple(block.prior(choices, block.parameters(labels)) for block in joint.blocks)
         return cls(blocks, StandardT.join([block.standard for block in blocks]))
 
+    def widened(self, factor: float) -> Prior:
+        """With the scale of each normal or t prior multiplied."""
+        whitening, offset, freedom = self.standard
+        return self._replace(standard=StandardT(whitening / factor, offset / factor, freedom))
+
     def log_density(self, population: Population) -> Tensor:
         """(chains,), up to a constant."""
         terms = [block.terms(population) for block in self.blocks]

@@ -10,6 +10,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from jvtorch.analysis.analysed import Analysed
+from jvtorch.analysis.checks.markers import SHARES, edges_around
 from jvtorch.analysis.checks.predictive import prior_checks
 from jvtorch.analysis.checks.table import LEAST_PILE, PILES
 from jvtorch.analysis.occasions import stand_in
@@ -19,7 +20,8 @@ from jvtorch.data.reading import read_cohort
 from jvtorch.errors import require_known
 from jvtorch.formulas.composite import Specified
 from jvtorch.outcomes.checks import Check
-from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, histogram, name_axes, panels, plain
+from jvtorch.report.names import Names
+from jvtorch.report.style import BLUE, GREY, INK, ORANGE, histogram, name_axes, panels, plain
 from jvtorch.report.withheld import Withheld
 from jvtorch.runtime.devices import isolated
 from jvtorch.values.disclosure import LEAST_CELL, holders
@@ -34,7 +36,7 @@ def traces(fit: Analysed, parameters: Sequence[str] | None = None) -> Figure:
     require_known("parameter", parameters, names)
     draws = fit.result.draws.numpy()[:TRACE_CHAINS]
     steps = np.arange(0, draws.shape[1], -(-draws.shape[1] // TRACE_POINTS))
-    figure, axes = panels(len(parameters), columns=4, size=(2.8, 1.5), left=0.65, bottom=0.4, top=0.25)
+    figure, axes = panels(len(parameters), columns=4, size=(2.8, 1.6), laid_out=False)
     for index, (axis, name) in enumerate(zip(axes, parameters, strict=True)):
         values = draws[:, steps, names.index(name)]
         lines = [np.column_stack([steps, chain]) for chain in values]
@@ -43,7 +45,7 @@ def traces(fit: Analysed, parameters: Sequence[str] | None = None) -> Figure:
         )
         axis.autoscale_view()
         axis.yaxis.get_major_locator().set_params(nbins=3)  # type: ignore[call-arg]
-        axis.set_title(plain(name, 60), fontsize=8, loc="left")
+        axis.set_title(plain(name, 36), fontsize=7, loc="left")
         if index >= len(axes) - 4:
             axis.set_xlabel("draw", fontsize=8, labelpad=1)
         else:
@@ -52,6 +54,8 @@ def traces(fit: Analysed, parameters: Sequence[str] | None = None) -> Figure:
 
 
 def _overlay(axis: Axes, densities: pd.DataFrame, marker: str, source: str) -> None:
+    if densities.columns.name == SHARES:
+        return _bars(axis, densities.dropna(), marker, source)
     replicates = axis.plot(densities.index, densities.drop(columns="observed"), color=BLUE, alpha=0.25, linewidth=0.7)
     (observed,) = axis.plot(densities.index, densities["observed"], color=INK, linewidth=1.5)
     axis.legend([observed, replicates[0]], ["observed", source], fontsize=7, frameon=False)
@@ -59,9 +63,20 @@ def _overlay(axis: Axes, densities: pd.DataFrame, marker: str, source: str) -> N
     name_axes(axis, marker, "density", "The marker")
 
 
+def _bars(axis: Axes, shares: pd.DataFrame, marker: str, source: str) -> None:
+    low, high = shares.drop(columns="observed").quantile([0.025, 0.975], axis=1).to_numpy()
+    width = 0.8 * np.diff(shares.index).min() if len(shares) > 1 else 0.8
+    axis.bar(shares.index, shares["observed"], width, color=GREY, label="observed")
+    axis.vlines(
+        shares.index, low, high, color=BLUE, linewidth=2, label=f"95% {'of ' * (source == 'replicates')}{source}"
+    )
+    axis.legend(fontsize=7, frameon=False)
+    name_axes(axis, marker, SHARES, "The marker")
+
+
 def _without_rare_bins(densities: pd.DataFrame, cohort: Cohort) -> pd.DataFrame:
     centres = densities.index.to_numpy()
-    bins = np.rint((cohort.marker.numpy() - centres[0]) / (centres[1] - centres[0]))
+    bins = np.searchsorted(edges_around(centres), cohort.marker.numpy(), "right") - 1
     subjects = holders(pd.Series(bins), cohort.tables.owner).reindex(range(len(centres)), fill_value=0).to_numpy()
     return densities.assign(observed=densities["observed"].where(subjects >= LEAST_CELL))
 
@@ -103,7 +118,7 @@ def checks(
         tables, lists = [pd.concat([*tables, *lists.values()])], {}
     drawings = [partial(_listed, each, "", name) for name, each in lists.items() if len(each)] + drawings
     height = max(3.4, 1.1 + 0.14 * max(map(len, [*tables, *lists.values()])))
-    figure, axes = panels(3 * len(tables) + len(drawings), columns=2, size=(5.6, height), left=2.0)
+    figure, axes = panels(3 * len(tables) + len(drawings), columns=2, size=(5.6, height))
     for index, ((prefix, own), table) in enumerate(zip(found.markers.items(), tables, strict=True)):
         names, (overlay, listed, subjects) = Names(encoding, labels, prefix[:-1]), axes[3 * index : 3 * index + 3]
         densities = own.marker if individuals else _without_rare_bins(own.marker, fit.cohort.markers[index])
@@ -160,7 +175,7 @@ def prior_check(
     encoding, cohort = read_cohort(model.specification, visits, subjects)
     found = prior_checks(encoding, cohort, seed)
     table = found.table()
-    figure, axes = panels(1 + len(found.markers), columns=2, size=(5.6, max(3.4, 1.1 + 0.14 * len(table))), left=1.6)
+    figure, axes = panels(1 + len(found.markers), columns=2, size=(5.6, max(3.4, 1.1 + 0.14 * len(table))))
     for axis, (prefix, own) in zip(axes, found.markers.items(), strict=False):
         _overlay(axis, own.marker, Names(encoding, labels, prefix[:-1]).marker, "from the prior")
     _against_replicates(axes[-1], table)

@@ -17,7 +17,8 @@ from jvtorch.data.reading import read_cohort
 from jvtorch.errors import InputError
 from jvtorch.fitting.options import require_count
 from jvtorch.formulas.composite import Specified
-from jvtorch.report.style import BLUE, Names, name_axes, panels, plain
+from jvtorch.report.names import Names
+from jvtorch.report.style import BLUE, name_axes, panels, plain
 from jvtorch.values.disclosure import holders
 
 MOST_PATTERNS = 15
@@ -121,7 +122,7 @@ def draw_missingness(names: Names, cohort: Cohort, wave: pd.Series, least: int) 
     seen[cohort.tables.owner[wave.notna()], wave.dropna().cat.codes] = True
     counts = pd.DataFrame(seen).value_counts()
     counts = counts[counts >= least].head(MOST_PATTERNS)
-    figure, (axis,) = panels(1, size=(7.5, 1.7 + 0.24 * max(3, len(counts))), left=1.4, bottom=1.1)
+    figure, (axis,) = panels(1, size=(7.5, 1.7 + 0.24 * max(3, len(counts))))
     if len(counts):
         colours = ListedColormap(["#eceff1", BLUE])
         axis.pcolormesh(np.array(counts.index.tolist(), float), cmap=colours, vmin=0, vmax=1, edgecolors="white")

@@ -7,16 +7,17 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from jvtorch.analysis.analysed import Analysed
-from jvtorch.analysis.contrasts import Contrasts, effect_steps, outcome_curve, outcome_effects
+from jvtorch.analysis.contrasts import Contrasts, effect_steps, in_words, outcome_curve, outcome_effects
 from jvtorch.data.subject_ids import match_subjects
 from jvtorch.errors import InputError
 from jvtorch.formulas.design import spline_argument
 from jvtorch.parameters.prefixes import split_prefix
 from jvtorch.report.data_plots import sample_by_outcome, time_axis, trajectory
-from jvtorch.report.style import BLUE, GREY, INK, ORANGE, Names, histogram, name_axes, panels, plain
+from jvtorch.report.forest import forest_rows
+from jvtorch.report.names import Names
+from jvtorch.report.style import BLUE, GREY, INK, ORANGE, histogram, name_axes, panels
 from jvtorch.values.columns import label
 from jvtorch.values.disclosure import round_quantiles
 
@@ -116,7 +117,7 @@ def effects(
         raise InputError("The outcome has no continuous predictor. jv.plots.forest(fit) shows the others.")
     curves = []
     for name in predictors:
-        table = outcome_curve(contrasts, name, at or {})
+        table = outcome_curve(contrasts, name, at or {}).iloc[:, :3]
         if table.index.nlevels == 1:
             curves.append((name, names.event, table))
         else:
@@ -144,7 +145,7 @@ def effects(
             axis,
             names.predictor(name),
             "log " * contrasts.is_ratio + names.family.effect_scale,
-            f"{title}, against the mean",
+            f"{title}, against the mean{_at(contrasts, name, at or {}, names)}",
         )
     return figure
 
@@ -152,8 +153,8 @@ def effects(
 def forest(fit: Analysed, *, labels: Mapping[str, str] | None = None) -> Figure:
     """`fit.effects()` as a forest plot, with a panel for each outcome."""
     parts = Contrasts.of_each(fit.result)
-    tables = [outcome_effects(each, {}).iloc[::-1] for each in parts.values()]
-    figure, axes = panels(len(parts), columns=1, size=(8, 1.2 + 0.34 * max(map(len, tables))), left=3, top=0.2)
+    tables = [outcome_effects(each, {}) for each in parts.values()]
+    figure, axes = panels(len(parts), columns=1, size=(8, 1.0 + 0.4 * max(map(len, tables))))
     for axis, (prefix, contrasts), table in zip(axes, parts.items(), tables, strict=True):
         if len(table):
             _forest(axis, contrasts, table, Names(fit.result.blueprint.encoding, labels, outcome=prefix[:-1]))
@@ -161,23 +162,19 @@ def forest(fit: Analysed, *, labels: Mapping[str, str] | None = None) -> Figure:
 
 
 def _forest(axis: Axes, contrasts: Contrasts, table: pd.DataFrame, names: Names) -> None:
-    is_ratio = contrasts.is_ratio
-    shown = table.iloc[:, :3].clip(1e-30, 1e30) if is_ratio else table.iloc[:, :3]
-    axis.axvline(int(is_ratio), color=GREY, linewidth=0.8)
-    axis.hlines(range(len(table)), shown["2.5%"], shown["97.5%"], color=BLUE)
-    axis.plot(shown.iloc[:, 0], range(len(table)), "o", color=BLUE)
-    steps = effect_steps(contrasts)
-    rows = [
-        f"{names.of(steps[row].predictor)}: {'+1 SD' if steps[row].is_one_sd else steps[row].per}"
-        + "".join(f" ({level})" for level in classes)
-        for row, *classes in table.index.to_frame().to_numpy()
-    ]
-    axis.set_yticks(range(len(table)), [plain(row) for row in rows])
-    axis.set_ylim(-0.6, len(table) - 0.4)
-    if is_ratio:
-        axis.set_xscale("log")
-        narrow = axis.get_xlim()[1] / axis.get_xlim()[0] < 300
-        axis.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,), numticks=9))
-        axis.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        axis.xaxis.set_minor_formatter(NullFormatter())
-    axis.set_xlabel(plain(f"{names.family.effect_scale} of {names.event}, with its 95% interval", 70), fontsize=9)
+    steps, rows = effect_steps(contrasts), []
+    for row, *classes in table.index.to_frame().to_numpy():
+        name, per = steps[row].predictor, "+1 SD" if steps[row].is_one_sd else steps[row].per
+        rows.append(
+            f"{names.predictor(name)}: {per}"
+            + "".join(f" ({level})" for level in classes)
+            + _at(contrasts, name, {}, names)
+        )
+    forest_rows(
+        axis, rows, table.iloc[:, :3].to_numpy(), contrasts.is_ratio, f"{names.family.effect_scale} of {names.event}"
+    )
+
+
+def _at(contrasts: Contrasts, name: str, at: Mapping[str, Any], names: Names) -> str:
+    held = contrasts.held([name], at)
+    return f", at {in_words(held, names.of)}" * bool(held)

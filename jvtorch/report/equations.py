@@ -12,6 +12,7 @@ from jvtorch.markers import between, coefficients, ordinal, residuals, transform
 from jvtorch.markers.table import DISTRIBUTIONS
 from jvtorch.outcomes.parameters import DEFAULT_PRIOR
 from jvtorch.parameters.priors import group_of
+from jvtorch.report.wording import wrapped
 from jvtorch.values.columns import label
 
 MEANINGS = {
@@ -42,7 +43,11 @@ def _sum(terms: list[Term]) -> str:
 def section(title: str, rows: dict[str, str]) -> list[str]:
     """Lines of two columns under a title."""
     width = max(map(len, rows), default=0)
-    return ["", title, *(f"  {name:<{width}}  {text}" for name, text in rows.items())] if rows else []
+    return (
+        ["", wrapped(title), *(wrapped(f"  {name:<{width}}  {text}", " " * (width + 4)) for name, text in rows.items())]
+        if rows
+        else []
+    )
 
 
 def marker_options(model: Specification) -> dict[str, str]:

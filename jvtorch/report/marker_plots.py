@@ -6,7 +6,8 @@ from matplotlib.figure import Figure
 
 from jvtorch.analysis.analysed import Analysed
 from jvtorch.analysis.marker_scale import marker_curve
-from jvtorch.report.style import BLUE, GREY, INK, Names, name_axes, panels
+from jvtorch.report.names import Names
+from jvtorch.report.style import BLUE, GREY, INK, name_axes, panels
 
 
 def transform(fit: Analysed, *, marker: str | None = None, labels: Mapping[str, str] | None = None) -> Figure:

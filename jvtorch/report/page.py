@@ -11,23 +11,27 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from jvtorch.analysis.analysed import Analysed
+from jvtorch.analysis.checks.predictive import failed_notes
 from jvtorch.analysis.comparisons.comparators import PER_SD
 from jvtorch.analysis.contrasts import Contrasts, outcome_effects
 from jvtorch.analysis.covariance import for_each_marker, intraclass_correlation, lacking_columns, within_covariance
-from jvtorch.analysis.description import describe, waves, without_wave
+from jvtorch.analysis.description import describe, outcome_groups, table_one, waves, without_wave
 from jvtorch.analysis.occasions import stand_in
 from jvtorch.errors import DataWarning
 from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.formulas.terms import COURSE
 from jvtorch.report import plots, printing
+from jvtorch.report.answer import answer, opening
 from jvtorch.report.data_plots import draw_missingness, draw_spaghetti
 from jvtorch.report.equations import describe_model
-from jvtorch.report.style import Names
+from jvtorch.report.methods import methods
+from jvtorch.report.names import Names
+from jvtorch.report.robustness import Robustness
 from jvtorch.report.withheld import Withheld
 from jvtorch.values.disclosure import LEAST_CELL
 from jvtorch.version import __version__
 
-MOST_TRACES = 48
+MOST_TRACES, NARROW_INCHES = 48, 5
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1140px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.6em } h2 { font-size: 1.2em; margin-top: 2em; border-bottom: 1px solid #ccd }
@@ -35,6 +39,8 @@ p { max-width: 52em } img { max-width: 100% } pre, .table { overflow-x: auto } p
 table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums; margin: .8em 0 }
 th, td { padding: .2em .7em; text-align: right; white-space: nowrap; border-bottom: 1px solid #e4e7ea }
 tbody th, .words td { text-align: left; font-weight: normal } .words td { white-space: normal }
+.answer { font-size: 1.15em } .reference { font-size: 13px; margin: .3em 0 } h1, p { overflow-wrap: anywhere }
+.figure { overflow-x: auto } .figure img { min-width: 620px }
 .good, .bad, .note { padding: .6em 1em; border-left: 4px solid }
 .good { background: #eaf5ec; border-color: #2e7d32 } .bad { background: #fdecea; border-color: #c62828 }
 .note { background: #fff6e0; border-color: #d99a00 }
@@ -62,12 +68,12 @@ def _table(frame: pd.DataFrame, kind: str = "", header: bool = True) -> str:
 def _image(figure: Figure, description: str) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=100, pil_kwargs={"compress_level": 2})
-    return (
-        f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
-    )
+    source = f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    kind = "figure" if figure.get_figwidth() > NARROW_INCHES else ""  # on a phone it scrolls, to stay legible
+    return f'<div class="{kind}"><img alt="{escape(description)}" src="{source}"></div>'
 
 
-def render(fit: Analysed, individuals: bool, labels: Mapping[str, str] | None) -> str:
+def render(fit: Analysed, individuals: bool, labels: Mapping[str, str] | None, robustness: Robustness | None) -> str:
     """The page."""
     encoding = fit.result.blueprint.encoding
     markers = ", ".join(names.marker for names in _each_marker(fit, labels))
@@ -75,7 +81,7 @@ def render(fit: Analysed, individuals: bool, labels: Mapping[str, str] | None) -
     title = escape(f"The variability of {markers}" + f", and {outcomes}" * bool(outcomes))
     parts = [f"<h1>{title}</h1>"]
     if individuals or fit.result.data.subjects - fit.result.data.without_visits >= LEAST_CELL:
-        parts += _sections(fit, Withheld(fit, individuals), labels)
+        parts += _sections(fit, Withheld(fit, individuals), labels, robustness)
     else:
         parts.append(
             _text(f"Under {LEAST_CELL} subjects have visits, so only individuals=True shows the results.", "note")
@@ -91,15 +97,20 @@ def _each_marker(fit: Analysed, labels: Mapping[str, str] | None) -> list[Names]
     return [Names(fit.result.blueprint.encoding, labels, prefix[:-1]) for prefix in fit.result.markers]
 
 
-def _sections(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
-    result, encoding = fit.result, fit.result.blueprint.encoding
+def _sections(
+    fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None, robustness: Robustness | None
+) -> list[str]:
+    result, encoding, failed = fit.result, fit.result.blueprint.encoding, _failed_checks(fit, withheld)
     summary, random = withheld.rows(result.summary), [each.random.names for each in encoding.markers]
     parts = [
-        _text(withheld.text(printing.verdict(result)), "good" if fit.converged else "bad"),
+        *(_text(each, "answer") for each in answer(result, labels, withheld.predictors)),
+        *(_text(each, "bad") for each in opening(result, failed)),
+        _text(withheld.text(printing.verdict(result)), "bad" if result.problems else "note" if failed else "good"),
         *(_text(withheld.text(note), "note") for note in [*printing.cautions(result), *printing.readings(result)]),
-        _text(_failed_checks(fit, withheld), "note"),
         _text(_privacy(fit, withheld), "note" if withheld.parameters else ""),
         *(part for prefix in result.outcomes for part in _effects(fit, prefix, withheld, labels)),
+        *(_robustness(robustness, withheld, labels) if robustness else []),
+        *_methods(fit, labels),
         _heading("Model"),
         f"<pre>{escape(describe_model(encoding.model, random, result.maximum is None))}</pre>",
         *_data(fit, withheld, labels),
@@ -129,13 +140,28 @@ def _privacy(fit: Analysed, withheld: Withheld) -> str:
     return f"Whatever rests on under {LEAST_CELL} subjects is left out{parameters}. individuals=True shows it."
 
 
-def _failed_checks(fit: Analysed, withheld: Withheld) -> str:
-    failed = fit.check().query("not passed") if fit.has_data else []
-    if not len(failed):
-        return ""
-    names = list(withheld.all_checks(fit.all_checks()).query("not passed").index)
-    names += ["a withheld check"] * (len(names) < len(failed))
-    return f"The model does not reproduce the data in: {'; '.join(names)}. See the checks below."
+def _failed_checks(fit: Analysed, withheld: Withheld) -> dict[str, str] | None:
+    if not fit.has_data:
+        return fit.failed_checks
+    shown = failed_notes(withheld.all_checks(fit.all_checks()))
+    return shown | ({"a withheld check": ""} if len(shown) < len(failed_notes(fit.check())) else {})
+
+
+def _methods(fit: Analysed, labels: Mapping[str, str] | None) -> list[str]:
+    text, references = methods(fit.result, labels)
+    return [_heading("Methods"), _text(text), *(_text(each, "reference") for each in references)]
+
+
+def _robustness(robustness: Robustness, withheld: Withheld, labels: Mapping[str, str] | None) -> list[str]:
+    if any(
+        name in rare for effect in robustness.original for name in effect.held for rare in withheld.predictors.values()
+    ):
+        return []
+    return [
+        _heading("Is the effect real?"),
+        _text(withheld.text(robustness.paragraph(labels)), "good" if robustness.holds else "note"),
+        _image(robustness.plot(labels=labels), "The effect under each rival explanation"),
+    ]
 
 
 def _of(names: Names) -> str:
@@ -190,12 +216,16 @@ def _effects(fit: Analysed, prefix: str, withheld: Withheld, labels: Mapping[str
         return []
     table = outcome_effects(contrasts, {}).drop(columns="scale")
     table = table[~table.index.isin(rare, 0)]
+    shown = Names(fit.result.blueprint.encoding, labels, outcome=prefix[:-1])
     table = table.rename(columns={contrasts.measure: contrasts.family.effect_scale})
+    table = table.rename(
+        index=lambda name: shown.predictor(name).split(", in its")[0], level=0 if table.index.nlevels > 1 else None
+    )
     table[["value", "against"]] = table[["value", "against"]].map(
         lambda each: each if isinstance(each, str) else _number(each)
     )
     parts = [
-        _heading(f"Effects on {Names(fit.result.blueprint.encoding, labels).of(prefix[:-1]) or 'the outcome'}"),
+        _heading(f"Effects on {shown.outcome}"),
         _text(
             f"{'Estimates' if fit.result.maximum else 'Posterior medians'} and 95% intervals, "
             "with the other predictors at their mean or reference level."
@@ -260,11 +290,24 @@ def _data(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None) -
     parts = [_heading("Data"), _table(pd.Series(rows).to_frame(), "words", header=False)]
     if ordered := stand_in(encoding.markers[0]):
         parts.append(_text(f"The model has no `time`, so this page shows {ordered}."))
+    if fit.has_data and encoding.outcomes:
+        label = Names(encoding, labels).of
+        table = table_one(
+            encoding, fit.cohort, outcome_groups(encoding, fit.cohort, label), pd.DataFrame(), not individuals
+        )
+        parts += [
+            _text("By outcome. Each subject counts once, with the mean of its visits."),
+            _table(table.rename(index=label, level=0)),
+        ]
     for names in _each_marker(fit, labels) if fit.has_data else []:
         cohort = names.cohort(fit.cohort)
         wave = waves(cohort.tables, names.encoding)
         table = describe(names.encoding, cohort, wave, pd.DataFrame(), None, not individuals, encoding.outcomes)
-        parts += [_table(table), _text(without_wave(names.encoding, wave), "note")]
+        parts += [
+            _text(f"The visits of {names.marker}."),
+            _table(table.rename(index=names.of, level=0)),
+            _text(without_wave(names.encoding, wave), "note"),
+        ]
         if table.columns.isin(wave.cat.categories).any():
             figure = draw_missingness(names, cohort, wave, 1 if individuals else LEAST_CELL)
             parts.append(_image(figure, "Patterns of missing visits"))

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from jvtorch.analysis.analysed import Analysed
 from jvtorch.errors import InputError
 from jvtorch.report.effect_plots import panel_count
-from jvtorch.report.style import BLUE, Names, name_axes, panels, plain
+from jvtorch.report.names import Names
+from jvtorch.report.style import BLUE, name_axes, panels, plain
 from jvtorch.values.columns import label
 
 CURVE_TIMES = 25

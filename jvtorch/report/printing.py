@@ -1,7 +1,7 @@
 """A fit in words."""
 
 import math
-import textwrap
+from collections.abc import Mapping
 
 import pandas as pd
 
@@ -11,6 +11,7 @@ from jvtorch.fitting.composite import CompositeBlueprint
 from jvtorch.fitting.pilot import confounding
 from jvtorch.fitting.result import OutcomeResult, Result
 from jvtorch.markers.ordinal import RatingScale
+from jvtorch.report.answer import answer, opening
 from jvtorch.report.equations import (
     coefficient_meanings,
     course_meanings,
@@ -19,8 +20,7 @@ from jvtorch.report.equations import (
     section,
     with_prefix,
 )
-
-WIDTH = 110
+from jvtorch.report.wording import WIDTH, wrapped
 
 
 def _outcome_rows(part: OutcomeResult) -> dict[str, str]:
@@ -203,8 +203,8 @@ def format_summary(summary: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
-def describe_result(result: Result) -> str:
-    """The model in brief, the data used and left out, the estimates and the verdict."""
+def describe_result(result: Result, failed: Mapping[str, str] | None) -> str:
+    """The answer and any `failed` checks, then the model in brief, the data, the estimates and the verdict."""
     model, formulas, own = result.blueprint.encoding.model, dict[str, str](), dict[str, str]()
     for prefix, marker in result.markers.items():
         encoding, part = marker.blueprint.encoding, marker.blueprint.encoding.model
@@ -224,9 +224,6 @@ def describe_result(result: Result) -> str:
     lines = section(f"Joint model fitted by {method_line(result)}", formulas | own | course_meanings(model))[1:]
     lines += section("Data", data_rows(result))
     with pd.option_context("display.max_colwidth", None):
-        lines += ["", format_summary(result.summary).to_string()]
-    notes = [
-        textwrap.fill(note, WIDTH, break_long_words=False, break_on_hyphens=False)
-        for note in (verdict(result), *cautions(result), *readings(result))
-    ]
-    return "\n".join([*lines, "", *notes])
+        lines += ["", format_summary(result.summary).to_string(line_width=WIDTH - 2)]
+    first, last = [*answer(result), *opening(result, failed)], [verdict(result), *cautions(result), *readings(result)]
+    return "\n".join([*map(wrapped, first), "", *lines, "", *map(wrapped, last)])

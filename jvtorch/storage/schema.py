@@ -98,7 +98,7 @@ MODEL_FIELDS = (
     "rounding levels baseline effect_covariates distribution limits transform between_variance random_inertia"
 )
 SCHEMA = {
-    "fit": Record(Result, "blueprint draws statistics data run cohort_spread maximum"),
+    "fit": Record(Result, "blueprint draws statistics data run cohort_spread maximum failed_checks"),
     "checkpoint": Record(
         Checkpoint,
         "blueprint fingerprint method seed device generator compile_from rule quadrature_error modes state points",

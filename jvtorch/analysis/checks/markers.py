@@ -12,7 +12,8 @@ from jvtorch.data.cohort import Cohort, Encoding
 from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.values.disclosure import round_quantiles
 
-OVERLAID, OVERLAY_BINS = 30, 40
+OVERLAID, OVERLAY_BINS = 30, 40  # a marker with no more values than bins gets a bar for each
+SHARES = "share of visits"
 STRAYS = 0.1  # a floor is still one with this many values below it for each that is on it
 IN_ORDER = ("serial correlation", "variance, last visit less first")
 WITHIN = ("skew within subjects", "heavy tails within subjects", "correlation of level and variance")
@@ -108,8 +109,10 @@ class Overlay:
             blueprint.encoding.marker.names[0],
         )
         self.limits, self.has_ratings = cohort.limits, blueprint.encoding.model.distribution == "ordinal"
-        self.edges = _bin_edges(cohort, self.step)
-        self.densities = {"observed": _density(cohort.marker, self.edges)}
+        values = cohort.marker.unique().numpy()
+        self.values = values if 2 < len(values) <= OVERLAY_BINS else None
+        self.edges = _bin_edges(cohort, self.step) if self.values is None else edges_around(values)
+        self.densities = {"observed": self._heights(cohort.marker)}
 
     def add(self, marker: Tensor) -> Tensor:
         """Returns the replicate rounded like the data."""
@@ -123,12 +126,26 @@ class Overlay:
                 rounded = inside.clamp(low, high).where((low < marker) & (marker < high), marker)
             marker = rounded
         if len(self.densities) <= OVERLAID:
-            self.densities[f"replicate {len(self.densities)}"] = _density(marker, self.edges)
+            self.densities[f"replicate {len(self.densities)}"] = self._heights(marker)
         return marker
 
+    def _heights(self, marker: Tensor) -> np.ndarray:
+        if self.values is not None:
+            return np.histogram(marker.numpy(), self.edges)[0] / len(marker)
+        counts = np.histogram(marker.numpy(), len(self.edges) - 1, (self.edges[0], self.edges[-1]))[0]
+        return counts / (len(marker) * np.diff(self.edges))
+
     def table(self) -> pd.DataFrame:
-        """A column for each."""
-        return pd.DataFrame(self.densities, pd.Index((self.edges[1:] + self.edges[:-1]) / 2, name=self.name))
+        """A column for each. The columns' name says whether they are densities or shares."""
+        places = (self.edges[1:] + self.edges[:-1]) / 2 if self.values is None else self.values
+        table = pd.DataFrame(self.densities, pd.Index(places, name=self.name))
+        return table.rename_axis(columns="density" if self.values is None else SHARES)
+
+
+def edges_around(values: np.ndarray) -> np.ndarray:
+    """Of a bin for each of some rising values."""
+    middles = (values[1:] + values[:-1]) / 2
+    return np.r_[2 * values[0] - middles[0], middles, 2 * values[-1] - middles[-1]]
 
 
 def _bin_edges(cohort: Cohort, step: float) -> np.ndarray:
@@ -142,7 +159,3 @@ def _bin_edges(cohort: Cohort, step: float) -> np.ndarray:
     width = max(1, round(width / step)) * step if step > 0 else width
     margin = np.ceil(0.2 * span / width)
     return low - step / 2 + width * np.arange(-margin, span / width + margin + 2)
-
-
-def _density(marker: Tensor, edges: np.ndarray) -> np.ndarray:
-    return np.histogram(marker.numpy(), len(edges) - 1, (edges[0], edges[-1]))[0] / (len(marker) * np.diff(edges))

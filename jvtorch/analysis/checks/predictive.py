@@ -12,12 +12,13 @@ from torch import Tensor
 from jvtorch.analysis.checks.advice import with_advice
 from jvtorch.analysis.checks.markers import MarkerStatistics, Overlay
 from jvtorch.analysis.checks.outcomes import OutcomeChecks
-from jvtorch.analysis.checks.table import Rows, check_table
+from jvtorch.analysis.checks.table import EXTREME_DISTANCE, Rows, check_table
 from jvtorch.analysis.parts import by_part
 from jvtorch.analysis.simulation.simulator import Simulator, seeded, simulator_of
 from jvtorch.data.cohort import Cohort
 from jvtorch.data.composite import AnyCohort, AnyEncoding
 from jvtorch.fitting.blueprint import Blueprint
+from jvtorch.fitting.composite import evenly
 from jvtorch.fitting.preparing import prepare
 from jvtorch.fitting.result import Result
 from jvtorch.integrals.base import enough
@@ -27,6 +28,7 @@ from jvtorch.parameters.blocks import Population
 
 REPLICATES, USUAL_VISITS = 200, 10  # a longer series counts as several subjects
 DRAWS_TOGETHER = 10
+QUICK_REPLICATES, QUICK_VISITS, QUICK_DISTANCE = 24, 25_000, 4.5  # fewer replicates measure their own spread less well
 
 
 class MarkerChecks(NamedTuple):
@@ -73,8 +75,11 @@ class _Replicates:
     def add(self, replicate: Cohort) -> None:
         self.pairs.append((self.observed, self.measure(self.overlay.add(replicate.marker))))
 
-    def tables(self, p_values: Tensor) -> MarkerChecks:
-        counts, table = self.cohort.counts, check_table(self.pairs, self.statistics.notes, len(self.cohort.marker))
+    def tables(self, p_values: Tensor, distance: float = EXTREME_DISTANCE) -> MarkerChecks:
+        counts, table = (
+            self.cohort.counts,
+            check_table(self.pairs, self.statistics.notes, len(self.cohort.marker), distance),
+        )
         subjects = {"visits": counts.numpy(), "p_value": p_values.where(counts > 0, torch.nan).numpy()}
         table = with_advice(table, self.blueprint.encoding.model)
         return MarkerChecks(table, pd.DataFrame(subjects, self.cohort.ids), self.overlay.table())
@@ -85,12 +90,7 @@ def posterior_checks(result: Result, cohort: AnyCohort, seed: int) -> Checks:
     blueprint, joint, population = result.blueprint, result.blueprint.joint, result.population(_replicates(cohort))
     p_values, compared = torch.zeros(len(cohort.ids), len(cohort.markers), dtype=torch.float64), []
     with seeded(seed) as random:
-        simulators, markers = [], []
-        for part, own, draws in zip(
-            blueprint.markers, cohort.markers, joint.marker_populations(population), strict=True
-        ):
-            simulators.append(Simulator(part.with_outcome(OutcomeParameters()), own, random))
-            markers.append(_Replicates(part, own, part.joint.marker.mean(draws.mean).mean(0), of_shape=True))
+        simulators, markers = _marker_replicates(result, cohort, population, random)
         outcomes = OutcomeChecks(blueprint, cohort, random)
         # Under a survival outcome, who has which visits depends on the effects, so new subjects would not compare.
         keeps_effects = blueprint.encoding.model.has_follow_up
@@ -105,6 +105,40 @@ def posterior_checks(result: Result, cohort: AnyCohort, seed: int) -> Checks:
         {prefix: each.tables(own) for prefix, each, own in zip(result.markers, markers, p_values.T, strict=True)},
         {prefix: _outcome_table([each[place] for each in compared]) for place, prefix in enumerate(result.outcomes)},
     )
+
+
+def quick_checks(result: Result, cohort: AnyCohort) -> dict[str, str]:
+    """The markers' checks that fail on a few replicates of some subjects, each with its note."""
+    if (count := len(cohort.ids) * QUICK_VISITS // int(cohort.counts.sum())) < len(cohort.ids):
+        cohort = cohort.select(evenly(np.ones(len(cohort.ids), bool), max(1, count)))
+    joint, population = result.blueprint.joint, result.population(min(REPLICATES, QUICK_REPLICATES))
+    with seeded(0) as random:
+        simulators, markers = _marker_replicates(result, cohort, population, random)
+        fitted = None
+        if result.blueprint.encoding.model.has_follow_up:
+            fitted = result.integrator(cohort).draw_effects(population, random)[0]
+        for at in range(len(population.mean)):
+            draw = population.select(slice(at, at + 1))
+            for index, (simulator, marker) in enumerate(zip(simulators, markers, strict=True)):
+                own = None if fitted is None else joint.split_effects(fitted[at])[index]
+                marker.add(simulator.draw(joint.marginal(draw, index), own)[0])
+    tables = [each.tables(torch.tensor(torch.nan), QUICK_DISTANCE) for each in markers]
+    return failed_notes(Checks(dict(zip(result.markers, tables, strict=True)), {}).table())
+
+
+def failed_notes(table: pd.DataFrame) -> dict[str, str]:
+    """From the table of `Fit.check`."""
+    return table.loc[~table["passed"].fillna(True), "note"].to_dict()
+
+
+def _marker_replicates(
+    result: Result, cohort: AnyCohort, population: Population, random: np.random.Generator
+) -> tuple[list[Simulator], list[_Replicates]]:
+    simulators, markers, draws = [], [], result.blueprint.joint.marker_populations(population)
+    for part, own, each in zip(result.blueprint.markers, cohort.markers, draws, strict=True):
+        simulators.append(Simulator(part.with_outcome(OutcomeParameters()), own, random))
+        markers.append(_Replicates(part, own, part.joint.marker.mean(each.mean).mean(0), of_shape=True))
+    return simulators, markers
 
 
 def _outcome_table(pairs: list[list[dict[Check, float]]]) -> OutcomeTable:

@@ -15,7 +15,9 @@ LEAST_PILE, LEAST_PILED_VISITS = 0.01, 4  # a smaller excess is a few chance tie
 type Rows = dict[str, float]
 
 
-def check_table(pairs: list[tuple[Rows, Rows]], notes: Mapping[str, str], visits: int) -> pd.DataFrame:
+def check_table(
+    pairs: list[tuple[Rows, Rows]], notes: Mapping[str, str], visits: int, distance: float = EXTREME_DISTANCE
+) -> pd.DataFrame:
     """A row per check, from the statistics of the data and of a replicate at each draw.
 
     `notes` has what the design says of a check, such as why it cannot be made. Such a check has no `passed`.
@@ -29,7 +31,7 @@ def check_table(pairs: list[tuple[Rows, Rows]], notes: Mapping[str, str], visits
             continue
         observed, replicated = observed[usable], replicated[usable]
         p_value = (replicated > observed).mean() + (replicated == observed).mean() / 2
-        failed = min(p_value, 1 - p_value) < EXTREME_P and _is_far(name, observed, replicated, visits)
+        failed = min(p_value, 1 - p_value) < EXTREME_P and _is_far(name, observed, replicated, visits, distance)
         lost = f"{(~usable).sum()} of {len(usable)} replicates are not finite" * (not usable.all())
         note = "; ".join(filter(None, [notes.get(name), lost]))
         rows[name] = [observed.mean(), *np.quantile(replicated, [0.5, 0.025, 0.975]), p_value, not failed, note]
@@ -37,13 +39,13 @@ def check_table(pairs: list[tuple[Rows, Rows]], notes: Mapping[str, str], visits
     return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="check"), names).astype({"passed": "boolean"})
 
 
-def _is_far(name: str, observed: np.ndarray, replicated: np.ndarray, visits: int) -> bool:
+def _is_far(name: str, observed: np.ndarray, replicated: np.ndarray, visits: int, distance: float) -> bool:
     low, middle, high = np.quantile(replicated - observed, [0.16, 0.5, 0.84])
     if name in PILES and -middle <= max(LEAST_PILE, LEAST_PILED_VISITS / visits):
         return False
     if name in TAILS and observed.max() == 0 < replicated.min():
         return True  # a length can be no shorter, however much the replicates vary
-    return abs(middle) > EXTREME_DISTANCE * (high - low) / 2
+    return abs(middle) > distance * (high - low) / 2
 
 
 def _not_finite(name: str, observed: np.ndarray, replicated: np.ndarray, reason: str | None) -> list[object]:

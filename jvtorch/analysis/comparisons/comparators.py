@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jvtorch.analysis.least_squares import SubjectRegression
 from jvtorch.analysis.occasions import NO_ORDER, Occasions
+from jvtorch.analysis.table import Table
 from jvtorch.data.cohort import Cohort
 from jvtorch.errors import DataWarning, InputError
 from jvtorch.fitting.blueprint import Blueprint
@@ -73,7 +74,7 @@ def methods_table(fits: dict[str, tuple[pd.DataFrame, str]]) -> pd.DataFrame:
     for problem in dict.fromkeys(problem for _, problem in fits.values() if problem):
         methods = "; ".join(method for method, (_, own) in fits.items() if own == problem)
         warnings.warn(f"Estimates are missing ({methods}): {problem}.", DataWarning, stacklevel=3)
-    return pd.concat({method: table for method, (table, _) in fits.items()}, names=["method", "parameter"])
+    return Table(pd.concat({method: table for method, (table, _) in fits.items()}, names=["method", "parameter"]))
 
 
 def _least_squares_design(

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from jvtorch.analysis.table import Table
 from jvtorch.data.composite import AnyCohort
 from jvtorch.data.ordering import sort_rows
 from jvtorch.errors import ConvergenceWarning, InputError
@@ -65,7 +66,7 @@ def summarise_loo(pointwise: pd.DataFrame) -> pd.DataFrame:
         )
     )
     high = int((pointwise["pareto_k"] > MAX_PARETO_K).sum())
-    return pd.DataFrame([row | {"p_loo": pointwise["p_loo"].sum(), "high_pareto_k": high}], ["loo"])
+    return Table([row | {"p_loo": pointwise["p_loo"].sum(), "high_pareto_k": high}], ["loo"])
 
 
 def require_same_data(cohorts: Mapping[str, AnyCohort], blueprints: Mapping[str, AnyBlueprint]) -> None:

@@ -14,6 +14,7 @@ from scipy.optimize import minimize_scalar
 
 from jvtorch.analysis.comparisons.comparators import require_plain
 from jvtorch.analysis.contrasts import effects
+from jvtorch.analysis.robustness.editing import with_counted_knots
 from jvtorch.data.cohort import encode_cohort
 from jvtorch.data.composite_tables import as_the_data_need
 from jvtorch.data.reading import read_cohort
@@ -23,10 +24,7 @@ from jvtorch.fitting.options import Options
 from jvtorch.fitting.pilot import fit_marker
 from jvtorch.fitting.run import fit_cohort
 from jvtorch.formulas.composite import Model
-from jvtorch.formulas.design import spline_argument
-from jvtorch.formulas.latent import is_latent_factor, knot_setting
 from jvtorch.formulas.specification import Specification
-from jvtorch.formulas.syntax import parse_equation
 from jvtorch.formulas.terms import Factor
 from jvtorch.markers.reduction import rounding_step
 from jvtorch.outcomes.expressions import evaluate
@@ -112,14 +110,5 @@ def _with_power(model: Specification, power: float) -> Specification:
     """The model on another scale. Priors, knots and rounding given on the old scale give way to the defaults."""
     name = f"`{model.marker_response.variables[0]}`"
     left = f"log({name})" if power == 0 else f"I({'-' * (power < 0)}{name} ** {power!r})"
-
-    def text(factor: Factor) -> str:
-        if factor.function == "rcs" and is_latent_factor(factor):
-            knots = knot_setting(factor)
-            return f"rcs({spline_argument(factor)}, knots={knots if isinstance(knots, int) else len(knots)})"
-        return factor.source
-
-    terms = [":".join(map(text, term)) or "1" for term in model.outcome_terms]
-    terms += [f"offset({factor.source.strip('{}')})" for factor in model.offsets]
-    outcome = f"{parse_equation(model.outcome, 'outcome')[0].source} ~ 0 + {' + '.join(terms)}"
+    outcome = with_counted_knots(str(model.outcome), model)
     return replace(model, marker=f"{left} ~{model.marker.split('~', 1)[1]}", outcome=outcome, priors={}, rounding=None)

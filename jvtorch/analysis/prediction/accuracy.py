@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import logit
 
+from jvtorch.analysis.table import Table
 from jvtorch.errors import InputError, require_known
 from jvtorch.fitting.wald import NORMAL_QUANTILE
 from jvtorch.outcomes.binary import Binary
@@ -64,7 +65,7 @@ def accuracy(predictions: pd.DataFrame) -> pd.DataFrame:
     for level, pairs in read_pairs(predictions).items():
         measures = (_of_risks if pairs.is_risk else _of_numbers)(pairs) | _calibration(pairs)
         rows |= {f"{name}[{level}]" if level else name: values for name, values in measures.items()}
-    table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="measure"), ["estimate", "se"])
+    table = Table(list(rows.values()), pd.Index(list(rows), name="measure"), ["estimate", "se"])
     table["2.5%"], table["97.5%"] = (table["estimate"] + sign * NORMAL_QUANTILE * table["se"] for sign in (-1, 1))
     shares = table.index.str.startswith(("AUC", "Brier score"))
     table.loc[shares] = table.loc[shares].clip(0, 1)

@@ -1,0 +1,1 @@
+"""Refit under each rival explanation of a variability effect."""
