@@ -82,8 +82,7 @@ def test_changing_the_future_changes_no_held_out_risk():
         ({"outcome": "Surv(end, w) ~ last(dose)", "until": "end"}, "immortal-time"),
         ({"outcome": "Surv(entry, end, w) ~ last(t)"}, "immortal-time"),
         ({"outcome": "Surv(end, w) ~ first(late)"}, r"first\(late\) comes from after entry"),
-        ({"outcome": "Surv(end, w) ~ dose"}, r"not supported yet(?!.*last\()"),
-        ({"outcome": "Surv(t, stop, w) ~ dose"}, "start and stop rows.*change in the hazard are not supported yet"),
+        ({"outcome": "Surv(t, stop, w) ~ dose"}, "rows that overlap or leave a gap"),
     ],
 )
 def test_a_hazard_refuses_what_was_unknown_at_entry(changes, message):

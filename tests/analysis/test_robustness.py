@@ -169,7 +169,8 @@ def test_the_opening_sentence_has_the_contrast_in_the_users_units(paper_fit, tmp
     )
     ratio = paper_fit.contrast({"sd": tuple(sds)})["ratio"].iloc[0]
     paper_fit.report(tmp_path / "a.html", labels={"y": "SBP (mmHg)", "w": "stroke"})
-    pattern = r"How much SBP fluctuates predicts stroke.*?SD ([\d.]+) against ([\d.]+) mmHg.*?odds ratio of stroke is ([\d.]+)"
+    pattern = r"How much SBP fluctuates predicts stroke.*?SD ([\d.]+) against ([\d.]+) mmHg"
+    pattern += r".*?odds ratio of stroke is ([\d.]+)"
     found = re.search(pattern, (tmp_path / "a.html").read_text())
     np.testing.assert_allclose([float(each) for each in found.groups()], [*sds, ratio], rtol=0.02)
     assert re.search(

@@ -101,7 +101,7 @@ def test_until_and_picks(small):
     encoding, cohort = encode(model, small.sample(frac=1, random_state=0))
     assert cohort.counts.tolist() == [3] * 10 + [5] * 50
     assert cohort.covariates[[0, 59], 1:].tolist() == [[100, 200], [159, 459]]
-    assert DataUsed.count(encoding, cohort, 0).visits_left_out == {"after limit": 20}
+    assert DataUsed.count(encoding, cohort, (0,)).visits_left_out == {"after limit": 20}
     dated = small.assign(t=pd.to_datetime(small["t"], unit="D"))
     for until, visits in [(1, small), ("1970-01-02", dated), (datetime.date(1970, 1, 2), dated)]:
         assert encode(MODEL.replace(time="t", until=until), visits)[1].counts.tolist() == [2] * 60

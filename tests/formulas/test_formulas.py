@@ -97,10 +97,10 @@ REFUSED = [
     ("y ~ ifelse(t > 1, 1, 0)", "where(condition, a, b)"),
     ("y ~ I(arm %in% c(1, 2))", "I((x == 1) | (x == 2))"),
     ("y ~ I(!flag)", "negate one by ~"),
-    ("cbind(y, x) ~ t", "one marker and one outcome"),
-    ("w ~ sd + strata(sex)", "no stratified baseline"),
+    ("cbind(y, x) ~ t", "several markers or outcomes as a dictionary"),
+    ("w ~ sd + strata(sex)", "is for a hazard"),
     ("w ~ sd + cluster(id)", "one level of grouping"),
-    ("w ~ sd + tt(age)", "hazards are proportional"),
+    ("w ~ sd + tt(age)", "age:time"),
 ]
 
 

@@ -81,7 +81,7 @@ def brute_force(blueprint, cohort, population, subject):
     density = sum(sites.values()).flatten() + volume.log()
     if joint.outcome.family.truncated:
         latents = joint.latents(population, effects[:, None], padded.traits)
-        times = outcome_distribution(joint, population, latents, padded.covariates, padded.observations)
+        times = outcome_distribution(joint.outcome, population, latents, padded.covariates, padded.observations)
         density -= (sites["effects"] - times.cumulative(padded.observations.entry)).logsumexp(0) + volume.log()
     return effects, density
 

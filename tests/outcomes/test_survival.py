@@ -8,7 +8,7 @@ from helpers import by_ml, encode, new_subjects, posterior_of, quick
 from scipy import optimize
 
 import jvtorch as jv
-from jvtorch.analysis.prediction.validation import _at_landmark
+from jvtorch.analysis.prediction.validation import _at_landmark, _followed_to
 from jvtorch.examples import CASES, cohort, design
 from jvtorch.inference.mode import find_modes
 from jvtorch.outcomes.observations import Observations
@@ -122,7 +122,7 @@ def test_visits_after_the_event_and_empty_follow_ups_are_left_out_and_counted(hu
 @pytest.mark.parametrize(
     ("outcome", "change", "message"),
     [
-        ("Surv(end, w)", {"w": lambda visits: visits["id"] % 3}, r"codes 0, 1, 2.*Surv\(..., w == 1\).*cause-specific"),
+        ("Surv(end, w)", {"w": lambda visits: visits["id"] % 3}, r"codes 0, 1, 2.*competing events.*Surv\(..., w == 1\)"),
         ("Surv(w, end)", {}, "has the codes"),
         ("Surv(end, w)", {"w": 0}, "two classes"),
         ("Surv(end, w)", {"end": lambda visits: visits["end"] - 6}, "count from zero"),
@@ -169,12 +169,13 @@ def test_accuracy_under_censoring_equals_that_without():
     lives, ends = random.exponential(size=size) * np.exp(1 - score), random.uniform(0, 6, size)
     visits = pd.DataFrame({"id": np.arange(size), "y": score, "end": np.minimum(lives, ends), "w": lives < ends})
     model = jv.JointModel("id", "y ~ 1", outcome="Surv(end, w) ~ b0", time=False)
-    frame = _at_landmark(*encode(model, visits), 0.5, 3)[2]
+    frame = _at_landmark(*encode(model, visits), pd.DataFrame({"outcome": visits["w"]}), 0.5, 3)[1]
+    kept = frame.index
     risk = 1 - np.exp(-3 * np.exp(score - 1))
-    found = jv.accuracy(frame.assign(risk=risk))
+    found = jv.accuracy(frame.assign(risk=risk[kept]))
     whole = jv.accuracy(pd.DataFrame({"outcome": lives <= 3.5, "risk": risk})[lives > 0.5])
     assert ((found["estimate"] - whole["estimate"]).abs() < 2.5 * found["se"]).all()
-    naive = jv.accuracy(frame.assign(risk=risk).query("weight > 0").drop(columns="weight"))
+    naive = jv.accuracy(frame.assign(risk=risk[kept]).query("weight > 0").drop(columns="weight"))
     assert abs(naive.loc["calibration intercept", "estimate"]) > 0.2
 
 
@@ -185,7 +186,7 @@ def test_cross_validation_sees_no_visit_after_the_landmark():
     )
     assert set(held_out.index) == set(visits.loc[visits["end"] > 2, "id"])
     assert 0.55 < jv.accuracy(held_out).loc["AUC", "estimate"] < 0.8
-    assert _at_landmark(*encode(model, visits), 2, 3)[0].tables.visits["t"].max() == 2
+    assert _followed_to(*encode(model, visits), np.full(300, 2.0)).tables.visits["t"].max() == 2
 
 
 def test_a_skewed_marker_is_not_explained_by_events_before_anyone_entered(shared):

@@ -84,6 +84,7 @@ with launched() as leads:
         position = start + 0.1 * torch.arange(3 * len(start)).view(3, -1).sin()
         for shared in (True, False):
             target = PointsPosterior(integrator, None, torch.device("cpu"), shared=shared)
+            target.centre_on(position[0])
             target.refine(position, margin=1e8)
             fixed = target.value_and_gradient(position)
             target.renew(position)

@@ -64,7 +64,7 @@ def test_more_draws_extend_a_run_and_fewer_lose_nothing(small, path, hurried, mo
 
 def test_the_node_rule_and_compile_choice_are_resumed(small, path, hurried, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("jvtorch.integrals.checked.TOLERANCE", 2e-4)
+        patch.setattr("jvtorch.integrals.base.Quadrature.tolerance", 2e-4)
         first = quick(MODEL, small, draws=8, checkpoint=path)
     second = quick(MODEL, small, draws=10, checkpoint=path, compile=True)
     assert second.result.run.rule.nodes == first.result.run.rule.nodes > 11

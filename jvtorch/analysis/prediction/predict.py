@@ -54,7 +54,7 @@ def predict(
             raise InputError("This model has no outcome to predict. Give `times` to forecast the marker.")
         return risks(result, encoding.cohort(tables))
 
-    earliest = np.fmax(_entries(encoding, tables), _event_free(encoding, tables, [subjects, visits], event_free_at))
+    earliest = np.zeros(len(tables.subjects)) + _event_free(encoding, tables, [subjects, visits], event_free_at)
     if times is not None and horizon is None and not (isinstance(times, str) and times == "visits"):
         return with_what_is_ignored(_survival_curves(result, encoding, tables, times, earliest), encoding)
     usual = next(filter(None, (each.block.family.default_horizon for each in result.outcomes.values())))
@@ -104,7 +104,7 @@ def _event_free(
 
 def _survivors(encoding: AnyEncoding, tables: AnyTables, earliest: np.ndarray) -> tuple[AnyTables, np.ndarray]:
     """The tables as they stood at the time that each subject is known to have reached: at least its last visit."""
-    reached, time = earliest.copy(), encoding.model.time
+    reached, time = np.fmax(_entries(encoding, tables), earliest), encoding.model.time
     for each in tables.markers if time else ():
         np.fmax.at(reached, each.owner, each.visits[time].to_numpy())
     # A later row without a marker may hold a covariate.
@@ -143,8 +143,10 @@ def _at_times(
     owner, when, future = _landmarks(tables, encoding, times, time)
     rows, parts = _predictors(encoding, tables, owner, future), []
     for chosen in _groups(tables, owner):
-        since = when[chosen] if earliest is None else np.fmax(earliest[owner[chosen]], when[chosen])
-        cohort = encoding.cohort(tables.take(owner[chosen]).known_at(time, when[chosen]))
+        since, known = when[chosen], tables.take(owner[chosen]).known_at(time, when[chosen])
+        if earliest is not None:  # an entry such as last(t) must not see later visits either
+            since = np.fmax.reduce([since, earliest[owner[chosen]], _entries(encoding, known)])
+        cohort = encoding.cohort(known)
         window = None if horizon is None else since[:, None] + [0, horizon]
         part = risks(result, cohort, window) if encoding.outcomes and with_risks else visit_counts(result, cohort)
         forecasts = (
