@@ -61,7 +61,7 @@ def test_a_bent_trend_is_found_out_in_parallel_and_the_call_resumes(only, tmp_pa
     fit = by_ml(MODEL, bent())
     found = fit.robustness(workers=2, checkpoint=tmp_path, progress=False, compile=False)
     assert not found.holds
-    assert found.table["verdict"].tolist() == ["original", "removes it", "holds"]
+    assert found.table["verdict"].tolist() == ["original", "removes it", "less certain"]
     assert "It is removed by a more flexible trend" in found.paragraph()
     monkeypatch.setattr(refits, "refit", None)
     pd.testing.assert_frame_equal(

@@ -44,7 +44,7 @@ def test_a_wide_file_and_a_subject_file(small, tmp_path, hurried, capsys):
     printed = capsys.readouterr()
     assert "NOT CONVERGED" in printed.out
     expected = jv.examples.PAPER_MODEL.fit(small, seed=1, progress=False).summary()
-    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "out/summary.csv", index_col=0), expected)
+    pd.testing.assert_frame_equal(expected, pd.read_csv(tmp_path / "out/summary.csv", index_col=0))
     pd.testing.assert_frame_equal(jv.load(tmp_path / "out/fit.jvt").summary(), expected)
     assert "Effects on the outcome" in (tmp_path / "out/report.html").read_text()
 

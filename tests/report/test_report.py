@@ -84,7 +84,7 @@ def shown(monkeypatch):
     def render(fit, individuals=False):
         figures = {}
         monkeypatch.setattr(page, "_image", lambda figure, name: figures.update({name: figure}) or "")
-        return page.render(fit, individuals, None), figures
+        return page.render(fit, individuals, None, None), figures
 
     return render
 
