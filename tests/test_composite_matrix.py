@@ -85,7 +85,9 @@ def test_every_call_works(name, method, visits, few_draws, tmp_path, monkeypatch
         visits[visits["id"] < 4].drop(columns=["w", "end", "status", "stop", "seen"]),
     )
     pd.testing.assert_frame_equal(loaded.summary(), fit.summary())
-    assert_finite(batch := fit.predict(few, times=[2, 5]))
+    batch, maximum = fit.predict(few, times=[2, 5]), fit.result.maximum
+    # So few subjects can separate an outcome, and then ML gives a risk no interval.
+    assert_finite(batch.filter(regex=r"marker|risk(\[\d\])?$") if maximum and maximum.undetermined else batch)
     pd.testing.assert_frame_equal(loaded.predict(few[few["id"] == 2], times=[2, 5]), batch.loc[[2]], rtol=1e-8)
     if method != "hmc":
         return

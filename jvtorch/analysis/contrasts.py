@@ -150,7 +150,7 @@ class Contrasts:
         """The other predictors on which the effect of these depends, and where they stay."""
         own = {other for name in names for other in self.synonyms(name)}
         terms = (variables([term]) for term in self.encoding.model.outcome_terms)
-        found = {}
+        found: dict[str, Any] = {}
         for name in (name for term in terms if own & set(term) for name in term if name not in own):
             found |= {key: at[key] for key in self.synonyms(name) if key in at} or {name: self.usual(name)}
         return found

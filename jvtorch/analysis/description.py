@@ -168,7 +168,7 @@ def table_one(
 
     What changes between visits is averaged within each subject first, so that all count alike.
     """
-    size, frames = len(cohort.ids), []
+    size, frames = len(cohort.ids), list[pd.DataFrame]()
     for prefix, part, own in zip(encoding.model.markers, encoding.markers, cohort.markers, strict=True):
         by_visit, by_subject = _variables(part, own.tables, pd.DataFrame() if frames else extra, encoding.outcomes)
         name = part.model.marker_response.variables[0]

@@ -56,7 +56,7 @@ def plain(text: object, width: int = 46) -> str:
 def name_axes(axis: Axes, x: str = "", y: str = "", title: str = "") -> None:
     """Label an axis, in lines that fit its panel."""
     rows, columns, *_ = axis.get_subplotspec().get_geometry()  # type: ignore[union-attr]
-    width, height = axis.figure.bbox.size / axis.figure.dpi / (columns, rows)
+    width, height = np.divide(axis.figure.bbox.size, (columns, rows)) / axis.figure.dpi
     across = min(MOST_LETTERS, int(LETTERS_PER_INCH * (width - 0.9)))
     axis.set_xlabel(plain(x, across), fontsize=9)
     axis.set_ylabel(plain(y, int(LETTERS_PER_INCH * (height - 0.8))), fontsize=9)
