@@ -64,3 +64,8 @@ def require_known(kind: str, names: Iterable[object], known: Iterable[object]) -
     for name in names:
         if name not in choices:
             raise unknown(kind, name, choices)
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which can run to pages."""
+    return str(error).strip().split("\n")[0] or type(error).__name__

@@ -23,7 +23,7 @@ from jvtorch.fitting.options import Options, require_count
 from jvtorch.fitting.result import Result
 from jvtorch.report import printing
 from jvtorch.report.methods import methods
-from jvtorch.runtime.devices import choose_device, isolated
+from jvtorch.runtime.devices import default_workers, isolated
 from jvtorch.storage.checkpoint import is_checkpoint, write
 from jvtorch.storage.files import write_text
 lazy from jvtorch.report.page import render
@@ -69,8 +69,7 @@ class Fit[Model](Analysed):
         if result.problems or any(np.isnan(each.low) for each in original):
             raise InputError("This fit has not converged, so it has no effect to put to the test. Print it to see why.")
         settings = Options.for_refits({"method": "svi", "seed": self.seed} | options)
-        cores = 1 if choose_device(settings.device).type == "cuda" else os.process_cpu_count() or 1
-        require_count("workers", workers := cores if workers is None else workers)
+        require_count("workers", workers := default_workers(settings.device) if workers is None else workers)
         assert self._frames is not None
         visits, subjects = self._frames
         start = Variant(model.arguments(), indexed_columns(visits, "visits", model.subject), subjects)

@@ -208,7 +208,7 @@ class JointModel:
         device
             `"auto"` takes CUDA where there is one; or `"cpu"`, `"cuda"`, `"cuda:1"`.
         seed
-            One seed gives one result on one machine. If None, one is drawn and printed.
+            With `compile`, it fixes the result on one machine. If None, one is drawn and printed.
         chains
             For HMC. By default 8, or on a GPU up to 64 where the cohort is small for the card.
         draws
@@ -219,7 +219,7 @@ class JointModel:
         progress
             Whether to show a progress bar.
         **options
-            `max_draws`, `checkpoint_every`, `max_time`; `compile`: true or false to overrule the choice by size; and
+            `max_draws`, `checkpoint_every`, `max_time`; `compile`: true or false, where the default goes by size; and
             `points`, which integrates over the subject effects by so many renewed points, whatever the model.
         """
         named = {"method": method, "device": device, "seed": seed, "chains": chains, "draws": draws}

@@ -22,10 +22,12 @@ from jvtorch.analysis.table import Table
 from jvtorch.data.composite_tables import as_the_data_need
 from jvtorch.data.frames import indexed_columns
 from jvtorch.errors import InputError
+from jvtorch.fitting.compiling import COMPILE_FROM
 from jvtorch.fitting.options import MOST_SEED, Options, require_count
 from jvtorch.formulas.composite import Composite
 from jvtorch.formulas.latent import is_latent_factor, knot_setting
 from jvtorch.model import JointModel
+from jvtorch.runtime.devices import default_workers
 from jvtorch.storage.files import write_text
 from jvtorch.storage.resuming import exclusive, model_settings
 
@@ -75,12 +77,12 @@ def study(
     Each replicate draws `subjects` at random from those of `design`, a frame of ids, times and covariates, and
     simulates them at `values`. Several sizes make a power calculation. Each finished replicate is kept in the
     folder `out`, so the same call resumes, and more replicates or sizes extend. `options` are those of `fit`.
-    With more than one of `workers` (a process per core by default), a script needs a `__main__` guard.
+    With more than one of `workers` (a process per core by default, or one on a GPU), a script needs a `__main__` guard.
     """
     design = indexed_columns(design, "design", model.specification.subject)
     sizes = [design[model.specification.subject].nunique()] if subjects is None else np.atleast_1d(subjects).tolist()
-    cores = os.process_cpu_count() or 1
-    workers = cores if workers is None else workers
+    cores, settings = os.process_cpu_count() or 1, Options.for_refits(options)
+    workers = default_workers(settings.device) if workers is None else workers
     require_count("workers", workers)
     require_count("seed", seed, 0, MOST_SEED)
     if not sizes:
@@ -88,7 +90,6 @@ def study(
     for size in sizes:
         require_count("subjects", size, 2)
     require_count("replicates", replicates, 1, MOST_REPLICATES // len(sizes))
-    Options.for_refits(options)
     _require_fixed_meaning(model)
     model.simulate(design, values, seed=0)
     fitted = as_the_data_need(model.specification, design, None)
@@ -212,7 +213,9 @@ def _simulate_and_fit(plan: _Plan, size: int, number: int) -> dict[str, Any]:
     )
     try:
         visits = model.simulate(design.reset_index(drop=True), plan.values, seed=int(random.integers(2**32)))
-        fit = model.fit(visits, seed=int(random.integers(2**32)), progress=False, **plan.options)
+        # Many fits repay compiling, and no replicate may depend on what is cached.
+        options = {"compile": COMPILE_FROM[plan.options.get("method", Options.method)]} | plan.options
+        fit = model.fit(visits, seed=int(random.integers(2**32)), progress=False, **options)
         tables = {"joint": fit.summary().rename(columns={"mean": "estimate"})}
         if plan.two_stage:
             with warnings.catch_warnings(action="ignore"):

@@ -2,6 +2,9 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
 
 import jvtorch as jv
 from jvtorch.storage.checkpoint import FORMAT_VERSION
@@ -17,6 +20,30 @@ MODEL = jv.JointModel(
     priors={"outcome[level]": "normal(0, 1)"},
 )
 CASES = ("probit", "ordinal", "nominal", "gaussian", "negative_binomial", "survival", "ar1", "unstructured", "variance")
+
+WIDER: dict[str, dict[str, Any]] = {
+    "options": {
+        "marker": "bili ~ year",
+        "outcome": "died ~ level + log_variance",
+        "distribution": "student_t",
+        "limits": (0.5, None),
+        "transform": "spline",
+        "between_variance": "age",
+        "variance": "year",
+        "random_variance": "year",
+    },
+    "several": {
+        "marker": {"stage": "stage ~ year", "albumin": "albumin ~ 1", "bili": "log(bili) ~ year"},
+        "outcome": {
+            "death": "Surv(years, status == 2) ~ value(bili) + albumin.log_variance + age",
+            "transplant": "Surv(years, status == 1) ~ stage.b0",
+        },
+        "distribution": {"stage": "ordinal", "bili": "contaminated"},
+        "residual": {"albumin": "ar1"},
+        "random_inertia": {"albumin": True},
+        "random_variance": {"stage": False, "bili": False},
+    },
+}
 
 
 def main() -> None:
@@ -42,7 +69,24 @@ def main() -> None:
             fit = jv.examples.CASES[case].model.fit(jv.examples.cohort(case), method="ml", draws=8, **options)
             fit.save(FOLDER / f"{case}.jvt")
             print(case, fit.predict(patient).iloc[0, 0], sep=",", file=table)
+    _write_wider(options)
     for lock in FOLDER.glob(".*.lock"):
+        lock.unlink()
+
+
+def _write_wider(options: dict[str, Any]) -> None:
+    """Fits by points, each with the checkpoint of its run and its predictions for the first three subjects."""
+    (folder := FOLDER / "wider").mkdir()
+    visits = jv.examples.pbc_like(60)
+    visits = visits.assign(stage=pd.qcut(visits["bili"], 4, labels=False), died=1 * (visits["status"] == 2))
+    visits.to_csv(folder / "visits.csv", index=False)
+    visits, options = pd.read_csv(folder / "visits.csv"), options | {"chains": 2, "draws": 4, "compile": False}
+    for name, arguments in WIDER.items():
+        model = jv.JointModel("id", time="year", **arguments)
+        fit = model.fit(visits, checkpoint=folder / f"{name}.checkpoint.jvt", **options)
+        fit.save(folder / f"{name}.jvt")
+        fit.predict(visits.query("id < 3")).select_dtypes("number").to_csv(folder / f"{name}.csv")
+    for lock in folder.glob(".*.lock"):
         lock.unlink()
 
 

@@ -7,11 +7,14 @@ import pytest
 import torch
 
 import jvtorch as jv
+from jvtorch.fitting import compiling
 from jvtorch.inference import importance, sampler, svi
 
 ROOT = Path(__file__).resolve().parent.parent
 os.environ.setdefault("JVTORCH_CACHE", str(ROOT / ".pytest_cache" / "kernels"))
 torch.set_num_threads(1)  # the tests run in parallel processes
+# So that no test depends on which kernels another has left in the cache.
+compiling.PAYS_FROM = compiling.PAYS_BY_POINTS = compiling.COMPILE_FROM
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,7 @@ class Options:
     chains: int | None = None
     draws: int | None = None
     max_draws: int = 5000
-    compile: bool | None = None
+    compile: bool | int | None = None
     checkpoint: str | os.PathLike[str] | None = None
     checkpoint_every: float = 10.0
     max_time: float | None = None
@@ -48,7 +48,7 @@ class Options:
         for name, seconds in (("checkpoint_every", self.checkpoint_every), ("max_time", self.max_time or 0)):
             if not (isinstance(seconds, int | float) and seconds >= 0):
                 raise InputError(f"`{name}` is a number of seconds; it is {seconds!r}.")
-        if not isinstance(self.compile, bool | None) or not isinstance(self.progress, bool):
+        if not isinstance(self.compile, int | None) or not isinstance(self.progress, bool):
             raise InputError("`compile` and `progress` are true or false.")
         if self.points is not None and not (isinstance(self.points, int) and self.points in POINTS):
             raise InputError(f"`points` is one of {', '.join(map(str, POINTS))}; it is {self.points!r}.")

@@ -99,6 +99,7 @@ class RunRecord:
     settled: bool = True  # whether SVI or ML met its stopping rule
     modes: int = 1
     pareto_k: float | None = None
+    options: dict[str, Any] | None = None  # those of `fit` that repeat it
 
 
 class OutcomeResult(NamedTuple):

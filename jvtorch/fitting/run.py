@@ -1,10 +1,9 @@
 """From frames to a result: the one path that every fit and refit takes."""
 
-import math
 import secrets
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,8 @@ from tqdm.auto import tqdm
 from jvtorch.data.composite import AnyCohort, AnyEncoding
 from jvtorch.density.posterior import Density
 from jvtorch.density.renewed import PointsPosterior, posterior_of
+from jvtorch.fitting.card import on_working_device, require_agreement
+from jvtorch.fitting.compiling import as_option, least_work, settle_compiling
 from jvtorch.fitting.composite import AnyBlueprint, CompositeBlueprint
 from jvtorch.fitting.hazard_nodes import settle_nodes
 from jvtorch.fitting.keeper import Checkpoint, Keeper, State
@@ -29,14 +30,12 @@ from jvtorch.inference.mode import Mode, find_mode, find_modes, head_start
 from jvtorch.inference.sampler import SamplerState, run_sampler, start_sampler
 from jvtorch.inference.svi import STAGE_STEPS, VariationalState, run_svi, start_svi
 from jvtorch.joint.composite import Joint
-from jvtorch.runtime.devices import choose_device, isolated
+from jvtorch.runtime.devices import isolated
 from jvtorch.runtime.tensors import to_device
 
 LEAST_CHAINS, MOST_CHAINS = 8, 64
 CHEAP_CHAIN_POINTS = 16_000  # up to here, twice the chains take under 1.5 times as long on a CPU
 SVI_DRAWS, ML_DRAWS = 3000, 4096
-# Subjects. Fixed by the problem's size, never by what is cached, so that one seed gives one result.
-COMPILE_FROM = {"hmc": 750, "svi": 2000, "ml": 20_000}
 
 
 @isolated()
@@ -44,21 +43,25 @@ def fit_cohort(
     encoding: AnyEncoding, cohort: Any, keeper: Keeper, prior_width: float = 1.0
 ) -> tuple[Result, AnyCohort]:
     """Start or resume a run, by the keeper's options. A `prior_width` is for runs that are not kept."""
-    model, device = encoding.model, choose_device(keeper.options.device)
-    with keeper.locked():
-        if saved := keeper.load(model, cohort.tables.fingerprint(), device):
-            cohort = saved.blueprint.encoding.cohort(cohort.tables)
-            integrator = saved.blueprint.integrator(cohort, by_points=saved.rule.by_points)
-            return _run(saved.blueprint, cohort, integrator, saved, keeper), cohort
+
+    def run(device: torch.device) -> tuple[Result, AnyCohort]:
+        if saved := keeper.load(encoding.model, cohort.tables.fingerprint(), device):
+            frozen: Any = saved.blueprint.encoding.cohort(cohort.tables)
+            integrator = saved.blueprint.integrator(frozen, by_points=saved.rule.by_points)
+            return _run(saved.blueprint, frozen, integrator, saved, keeper, keeper.options, device), frozen
         blueprint, integrator, start = prepare(encoding, cohort, keeper.options.points is not None)
-        return _run(blueprint, cohort, integrator, start, keeper, prior_width), cohort
+        return _run(blueprint, cohort, integrator, start, keeper, keeper.options, device, prior_width), cohort
+
+    with keeper.locked():
+        return on_working_device(keeper.options.device, run)
 
 
 @isolated()
 def fit_frozen(blueprint: AnyBlueprint, cohort: Any, options: Options) -> Result:
     """Fit a cohort under the units, knots and priors of another."""
     integrator = blueprint.integrator(cohort, by_points=options.points is not None)
-    return _run(blueprint, cohort, integrator, blueprint.joint.start(), Keeper(options))
+    run = partial(_run, blueprint, cohort, integrator, blueprint.joint.start(), Keeper(options), options)
+    return on_working_device(options.device, run)
 
 
 def _run(
@@ -67,16 +70,23 @@ def _run(
     integrator: AnyIntegrator,
     origin: Checkpoint | Tensor,
     keeper: Keeper,
+    options: Options,
+    device: torch.device,
     prior_width: float = 1.0,
 ) -> Result:
     """Run from a checkpoint, or afresh from a position near the mode."""
-    options, device = keeper.options, choose_device(keeper.options.device)
     data = DataUsed.count(blueprint.encoding, cohort, integrator.floored)
-    compile_from = {None: COMPILE_FROM[options.method], True: 0, False: math.inf}[options.compile]
     announce = partial(tqdm.write, file=sys.stderr) if options.progress else lambda message: None
     prior = blueprint.prior().widened(prior_width)  # checked even where it plays no part
+    compile_from = origin.compile_from if isinstance(origin, Checkpoint) else least_work(options)
     settings = {"compile_from": compile_from, "announce": announce, "shared": True}
     posterior = posterior_of(integrator, None if options.method == "ml" else prior, device, **settings)
+    start = blueprint.joint.start() if isinstance(origin, Checkpoint) else origin
+    if not isinstance(origin, Checkpoint):
+        options = replace(options, compile=settle_compiling(posterior, start.to(device), options))
+    if options.device == "auto" and device.type == "cuda":
+        likelihood = posterior.likelihood
+        require_agreement(blueprint, cohort, start, device, likelihood.rule.by_points, likelihood.compiled)
     generator = torch.Generator(device)
     if isinstance(origin, Checkpoint):
         seed, modes, state = origin.seed, origin.modes, origin.state
@@ -95,9 +105,8 @@ def _run(
             )
             coarse, blueprint = blueprint, settle_nodes(blueprint, cohort, near, options.method == "ml")
             if (blueprint.hazard_nodes, blueprint.hazard_shape) != (coarse.hazard_nodes, coarse.hazard_shape):
-                return _run(
-                    blueprint, cohort, blueprint.integrator(cohort), found[0].approximation.centre, keeper, prior_width
-                )
+                integrator, start = blueprint.integrator(cohort), found[0].approximation.centre
+                return _run(blueprint, cohort, integrator, start, keeper, options, device, prior_width)
         modes, state = len(found), _first_state(posterior, found, options, generator.manual_seed(seed))
 
     run = _Run(blueprint, data, cohort, posterior, generator, options, seed, modes, state)
@@ -160,9 +169,18 @@ class _Run:
         )
 
     def _record(self, **details: Any) -> RunRecord:
-        return RunRecord(
-            device=str(self.posterior.device), compiled=self.posterior.likelihood.compiled, **self._common(), **details
-        )
+        likelihood, details = self.posterior.likelihood, details | {"options": self._repeating()}
+        return RunRecord(device=str(self.posterior.device), compiled=likelihood.compiled, **self._common(), **details)
+
+    def _repeating(self) -> dict[str, Any]:
+        """The options that give these draws again, whatever is cached."""
+        posterior, names = self.posterior, ("draws", "max_draws", "points")
+        found: dict[str, Any] = {"method": self.options.method, "seed": self.seed}
+        if isinstance(self.state, SamplerState):
+            found["chains"] = len(self.state.point.position)
+        found |= {name: given for name in names if (given := getattr(self.options, name)) != getattr(Options, name)}
+        compiled = posterior.likelihood.compiled and as_option(posterior.likelihood.compile_from)
+        return found | {"device": str(posterior.device), "compile": compiled}
 
     def _result(
         self, draws: Tensor, statistics: dict[str, Tensor], record: RunRecord, maximum: Maximum | None = None
@@ -201,7 +219,7 @@ def _default_chains(posterior: Density) -> int:
 
 
 def _restore(saved: Checkpoint, posterior: Density, generator: torch.Generator) -> None:
-    posterior.likelihood.compile_from, posterior.likelihood.error = saved.compile_from, saved.quadrature_error
+    posterior.likelihood.error = saved.quadrature_error
     posterior.likelihood.use_rule(saved.rule)
     if isinstance(posterior, PointsPosterior) and saved.points:
         posterior.restore(saved.points)

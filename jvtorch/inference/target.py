@@ -59,7 +59,7 @@ class Gaussian(NamedTuple):
 
     def whiten(self, position: Tensor) -> Tensor:
         """Positions (points, dimension) to standardised points."""
-        return torch.linalg.solve(self.scale, (position - self.centre).T).T
+        return torch.linalg.solve_ex(self.scale, (position - self.centre).T).result.T  # `solve` waits for a GPU
 
 
 def normal_noise(generator: torch.Generator, *shape: int) -> Tensor:

@@ -33,7 +33,7 @@ class Bend(NamedTuple):
         normal, push, offset = *weights[:-1].chunk(2), weights[-1]
         skew = MOST_SKEW * (normal @ push).tanh()
         push = push + normal * (skew - normal @ push) / (normal @ normal)
-        normal = torch.linalg.solve(frame.scale.T, normal)
+        normal = torch.linalg.solve_ex(frame.scale.T, normal).result
         return cls(normal, offset - normal @ frame.centre, frame.scale @ push, skew)
 
     def forward(self, point: Tensor) -> tuple[Tensor, Tensor]:

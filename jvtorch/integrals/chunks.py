@@ -3,13 +3,15 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
 from operator import itemgetter
-from typing import Any
+from typing import Any, Concatenate
 
 import torch
 from torch import Tensor
 
-from jvtorch.runtime.compiled import Function
+from jvtorch.errors import first_line
+from jvtorch.runtime.compiled import Function, Kernel
 from jvtorch.runtime.tensors import list_tensors, map_tensors
 from jvtorch.runtime.threads import in_threads
 
@@ -24,7 +26,8 @@ def call_nodes(device: torch.device) -> int:
     """The most chains times nodes times subjects for one call."""
     if device.type != "cuda":
         return CPU_CALL_NODES
-    return torch.cuda.get_device_properties(device).total_memory // GPU_BYTES_PER_NODE
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return 2 ** int(math.log2(max(1, free // GPU_BYTES_PER_NODE)))  # a little more or less must not change the sums
 
 
 def count_batches(subjects: int, device: torch.device) -> int:
@@ -46,19 +49,44 @@ class Chunked[Model, Subjects]:
         self.compiled = self._compiling_failed = False
         self._map: Callable[..., Iterator[Any]] = in_threads if device.type == "cpu" else map
 
-    def _choose_kernel(self, plain: Function, compile_it: Callable[..., Function], *arguments: Any) -> Function:
-        if not self.compiled:
-            return plain
+    def kernels(self, coefficients: Any) -> list[Kernel]:
+        """Those that the present rule needs."""
+        raise NotImplementedError
+
+    def _compile(self, kernel: Kernel, example: tuple[Any, ...]) -> Function:
+        """Or leave it plain, unless it builds and runs on the `example`."""
         notice = "Compiling the kernel for this kind of model. This takes about a minute, once."
         try:
-            return compile_it(*arguments, lambda: self.announce(notice))
+            (function := kernel.load(lambda: self.announce(notice)))(*example)
         except Exception as error:  # torch has no common type for a missing or failing compiler
             self.compiled, self._compiling_failed = False, True
-            reason = str(error).strip().split("\n")[0]
-            warnings.warn(
-                f"The kernel could not be compiled, so the fit is slower: {reason}", RuntimeWarning, stacklevel=2
-            )
-            return plain
+            warn_uncompiled(first_line(error))
+            return kernel.function
+        return function
+
+
+def warn_uncompiled(reason: str) -> None:
+    """The failure is remembered, so the message says how to try again."""
+    message = f"The kernel could not be compiled, so the fit is slower. `compile=True` tries again. The cause: {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def within_memory[Self: Chunked, **Arguments, Found](
+    method: Callable[Concatenate[Self, Arguments], Found],
+) -> Callable[Concatenate[Self, Arguments], Found]:
+    """Halve the size of the calls whenever a GPU runs out of memory."""
+
+    @wraps(method)
+    def patient(self: Self, /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Found:
+        while True:
+            try:
+                return method(self, *arguments, **options)
+            except torch.OutOfMemoryError:
+                if self.call_nodes < CPU_CALL_NODES:
+                    raise
+                self.call_nodes //= 2
+
+    return patient
 
 
 def even_groups[Tree](tree: Tree, most: int) -> list[Tree]:

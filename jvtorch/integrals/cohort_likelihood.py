@@ -4,21 +4,22 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import islice, product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, override
 
 import torch
 from torch import Tensor
 
 from jvtorch.integrals.base import Quadrature
-from jvtorch.integrals.chunks import THREAD_CHAINS, Chunked, add, even_groups, join
+from jvtorch.integrals.chunks import THREAD_CHAINS, Chunked, add, even_groups, join, within_memory
 from jvtorch.integrals.collapsed_model import Coefficients, CollapsedModel, IntegrandKind, Subjects
 from jvtorch.integrals.integrand import Integrand
-from jvtorch.integrals.kernel import compiled_kernel, kernel
+from jvtorch.integrals.kernel import kernel, kernel_for
 from jvtorch.integrals.quadrature import Rule, stretched_rule, wide_grid
-from jvtorch.runtime.compiled import Function
+from jvtorch.runtime.compiled import Function, Kernel
 from jvtorch.runtime.tensors import to_device
 
 CPU_CHUNK_SUBJECTS = 1024
+GPU_SUBJECT_NODES = 64  # room for each subject of a chunk
 CPU_COMPILED_NODES = 35_000  # with less to pay for each call, the compiled kernel can keep to a core's own cache
 GRID_FROM_BATCHES, GRID_SHARE = 3, 1 / 64  # from so many minibatches, the wide grid takes this share of them
 
@@ -44,7 +45,7 @@ class CohortLikelihood(Chunked[CollapsedModel, Subjects]):
         self._rules = self._make_rules(rule.nodes, rule.fineness)
         self._kernel: Function | None = None
         if self._dtype not in self._chunks:
-            most = CPU_CHUNK_SUBJECTS if self.device.type == "cpu" else len(self.subjects.visits)
+            most = CPU_CHUNK_SUBJECTS if self.device.type == "cpu" else max(1, self.call_nodes // GPU_SUBJECT_NODES)
             self._chunks = {self._dtype: [list(self._split(batch, most, self._dtype)) for batch in range(self.batches)]}
 
     def _make_rules(self, nodes: int, fineness: int) -> tuple[Rule, IntegrandKind]:
@@ -64,12 +65,21 @@ class CohortLikelihood(Chunked[CollapsedModel, Subjects]):
         """What `kernel` gives, for one minibatch or for all."""
         return self._total(coefficients, range(self.batches) if batch is None else [batch], *self._rules)
 
+    @override
+    def kernels(self, coefficients: Coefficients) -> list[Kernel]:
+        return [kernel_for(self._example(coefficients))]
+
+    def _example(self, coefficients: Coefficients) -> tuple[Coefficients, Subjects, Rule, IntegrandKind]:
+        return even_groups(coefficients, 1)[0], self._chunks[self._dtype][0][0].subjects, *self._rules
+
+    @within_memory
     def _total(
         self, coefficients: Coefficients, batches: Iterable[int], rule: Rule, kind: IntegrandKind
     ) -> Sequence[Tensor]:
         chunks = [chunk for batch in batches for chunk in self._chunks[self._dtype][batch]]
-        example, on_cpu = (coefficients, chunks[0].subjects, *self._rules), self.device.type == "cpu"
-        self._kernel = run = self._kernel or self._choose_kernel(kernel, compiled_kernel, *example)
+        if self.compiled and self._kernel is None:
+            self._kernel = self._compile(self.kernels(coefficients)[0], self._example(coefficients))
+        run, on_cpu = self._kernel or kernel, self.device.type == "cpu"
         # The compiled kernel sums over its points in g without storing them.
         points = (kind._replace(inner=None) if self.compiled else kind).evaluations(len(rule.points))
         nodes = CPU_COMPILED_NODES if self.compiled and on_cpu else self.call_nodes
@@ -97,6 +107,7 @@ class CohortLikelihood(Chunked[CollapsedModel, Subjects]):
         rest = self._total(coefficients, range(sampled, self.batches), rule, kind)[0]
         return [first + rest + (self._grid_total(coefficients, sampled, points, kind) - first) * self.batches / sampled]
 
+    @within_memory
     def _grid_total(self, coefficients: Coefficients, batches: int, points: int, kind: IntegrandKind) -> Tensor:
         total, place = torch.zeros_like(coefficients.log_variance), partial(wide_grid, points=points)
         work = len(total) * (kind.evaluations(points) + int(self.subjects.visits.mean()))

@@ -1,6 +1,6 @@
 """The likelihood of a chunk of subjects with its gradient: the one function that is compiled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
@@ -12,7 +12,7 @@ from jvtorch.integrals.collapsed_model import Coefficients, IntegrandKind, Subje
 from jvtorch.integrals.integrand import Integrand
 from jvtorch.integrals.quadrature import Rule
 from jvtorch.markers.series import PaddedRows, Triangles, Weights
-from jvtorch.runtime.compiled import Function, compile_function
+from jvtorch.runtime.compiled import Kernel
 from jvtorch.runtime.tensors import list_tensors, map_tensors
 
 # Chains, subjects, nodes, visits and the sizes of the designs may vary without a new compilation.
@@ -38,16 +38,13 @@ def kernel(coefficients: Coefficients, subjects: Subjects, rule: Rule, kind: Int
         return value.detach(), *torch.autograd.grad(value.sum(), list_tensors(leaves), materialize_grads=True)
 
 
-def compiled_kernel(
-    coefficients: Coefficients, subjects: Subjects, rule: Rule, kind: IntegrandKind, announce: Callable[[], None]
-) -> Function:
-    """`kernel`, compiled for this kind, precision, number of random terms and number of placement steps."""
-    arguments = coefficients, subjects, rule, kind
-    return compile_function(kernel, arguments, spell_axes(arguments, AXES), announce)
+def kernel_for(arguments: tuple[Coefficients, Subjects, Rule, IntegrandKind]) -> Kernel:
+    """`kernel`, to be compiled for this kind, precision, number of random terms and number of placement steps."""
+    return Kernel.of(kernel, arguments, spell_axes(arguments, AXES))
 
 
 def spell_axes(record: Any, table: dict[type, dict[str, str]], letter: str = "") -> list[str]:
-    """For `compile_function`. A tensor that the table lacks has a fixed shape."""
+    """For `Kernel.of`. A tensor that the table lacks has a fixed shape."""
     words = []
     for name, field in zip(getattr(record, "_fields", repeat("")), record, strict=False):
         if isinstance(field, Tensor):

@@ -25,6 +25,12 @@ _workers = 0  # the other processes, while this one leads them
 _awaited = False  # whether they wait for its part of a sum, and so could hear no goodbye
 
 
+def backend() -> str:
+    """NCCL refuses two processes on one card."""
+    has_own_card = torch.cuda.is_available() and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+    return "cpu:gloo,cuda:nccl" if has_own_card else "gloo"
+
+
 @contextmanager
 def launched() -> Iterator[bool]:
     """Join the group that torchrun started, if it did. Yields whether this process leads; the others have served."""
@@ -35,9 +41,7 @@ def launched() -> Iterator[bool]:
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     # The leader may read, compile or write its report for long between calls.
-    distributed.init_process_group(
-        "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=timedelta(days=1)
-    )
+    distributed.init_process_group(backend(), timeout=timedelta(days=1))
     try:
         if distributed.get_rank() > 0:
             _serve()
@@ -68,6 +72,11 @@ def cohort_likelihood[Kind: Chunked](
     _exchange(("start", (kind, model, batches, device.type)))
     distributed.scatter_object_list([None], [None, *shards[1:]])
     return cast(Kind, _Leader(kind(model, shards[0], batches, device, announce)))
+
+
+def own_shard[Kind: Chunked](chunks: Kind) -> Kind:
+    """This process's part of a `cohort_likelihood`."""
+    return cast(Kind, chunks.shard) if isinstance(chunks, _Leader) else chunks
 
 
 class _Leader:

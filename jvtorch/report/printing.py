@@ -226,4 +226,6 @@ def describe_result(result: Result, failed: Mapping[str, str] | None) -> str:
     with pd.option_context("display.max_colwidth", None):
         lines += ["", format_summary(result.summary).to_string(line_width=WIDTH - 2)]
     first, last = [*answer(result), *opening(result, failed)], [verdict(result), *cautions(result), *readings(result)]
+    if options := result.run.options:
+        last.append(f"To repeat it: {', '.join(f'{name}={value!r}' for name, value in options.items())}")
     return "\n".join([*map(wrapped, first), "", *lines, "", *map(wrapped, last)])

@@ -6,15 +6,16 @@ AOTInductor package loads in milliseconds and serves every size of data.
 
 import gc
 import hashlib
+import logging
 import os
 import platform
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import torch
@@ -25,6 +26,7 @@ lazy from torch._subclasses import FakeTensorMode
 lazy from torch.fx.experimental.proxy_tensor import make_fx
 lazy from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
+from jvtorch.errors import first_line
 from jvtorch.runtime.packages import Package, load_package
 from jvtorch.runtime.tensors import list_tensors, map_tensors
 
@@ -33,6 +35,8 @@ type Function = Callable[..., Sequence[Tensor]]
 EXAMPLE_SIZES = {"c": 8, "n": 1000, "k": 11, "p": 23, "r": 29, "m": 31, "z": 37, "s": 41, "i": 13, "j": 17}
 LENGTH_AXES = ["m", *map(chr, range(256, 320))]  # for arguments that have many lengths
 EXAMPLE_SIZES |= {"e": 19, "d": 43, "t": 7} | {axis: size for size, axis in enumerate(LENGTH_AXES[1:], 44)}
+MANY_SUBJECTS = 16_384  # on a GPU, sums over so many are split another way
+ALIGNMENT = 16  # bytes, which a GPU's kernel takes for granted
 OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "fast",
     "cpp.threads": 1,
@@ -40,7 +44,7 @@ OPTIONS = {
     "aot_inductor.precompile_headers": False,
 }
 
-_loaded: dict[Path, Package] = {}
+_loaded: dict[tuple[Path, torch.device], Package] = {}
 
 
 def cache_directory() -> Path:
@@ -48,43 +52,74 @@ def cache_directory() -> Path:
     return Path(os.environ.get("JVTORCH_CACHE") or user_cache_path("jvtorch"))
 
 
-def compile_function(
-    function: Function, arguments: tuple[Any, ...], axes: Sequence[str], announce: Callable[[], None]
-) -> Function:
-    """Return `function`, compiled for arguments like these.
+class Kernel(NamedTuple):
+    """A function to compile, and the kind of arguments that it takes. It holds no data."""
 
-    `arguments` are nested tuples of tensors and constants. `axes` spells out the axes of their tensors,
-    a letter for a size that may vary and a dot for one that may not. `announce` is called before a slow,
-    uncached compilation.
-    """
-    tensors = list_tensors(arguments)
-    examples = [
-        tensor.new_ones([EXAMPLE_SIZES.get(axis, size) for axis, size in zip(word, tensor.shape, strict=True)])
-        for tensor, word in zip(tensors, axes, strict=True)
-    ]
-    descriptions = iter([(example.shape, example.dtype) for example in examples])
-    signature = (function.__qualname__, map_tensors(lambda _: next(descriptions), arguments))
-    key = hashlib.sha256(repr((signature, _platform(tensors[0].device))).encode()).hexdigest()[:32]
-    path = cache_directory() / f"{key}.pt2"
+    function: Function
+    arguments: tuple[Any, ...]  # with meta tensors of the example sizes
+    axes: Sequence[str]
+    device: torch.device
 
-    def flat_function(*flat: Tensor) -> Sequence[Tensor]:
-        remaining = iter(flat)
-        return function(*map_tensors(lambda _: next(remaining), arguments))
+    @classmethod
+    def of(cls, function: Function, arguments: tuple[Any, ...], axes: Sequence[str]) -> Kernel:
+        """`arguments` are nested tuples of tensors and constants.
 
-    if path not in _loaded:
+        `axes` spells out the axes of their tensors, a letter for a size that may vary and a dot for one that may not.
+        """
+        tensors, sizes = list_tensors(arguments), EXAMPLE_SIZES
+        shapes = [list(zip(word, tensor.shape, strict=True)) for tensor, word in zip(tensors, axes, strict=True)]
+        if tensors[0].is_cuda and any(dict(shape).get("n", 0) >= MANY_SUBJECTS for shape in shapes):
+            sizes = sizes | {"n": 4 * MANY_SUBJECTS}
+        examples = ([sizes.get(axis, size) for axis, size in shape] for shape in shapes)
+        blank = map_tensors(lambda tensor: tensor.new_empty(next(examples), device="meta"), arguments)
+        return cls(function, blank, axes, tensors[0].device)
+
+    @property
+    def path(self) -> Path:
+        """Of its package in the cache."""
+        signature = self.function.__qualname__, map_tensors(lambda each: (each.shape, each.dtype), self.arguments)
+        key = hashlib.sha256(repr((signature, _platform(self.device))).encode()).hexdigest()[:32]
+        return cache_directory() / f"{key}.pt2"
+
+    @property
+    def failure(self) -> str | None:
+        """Why the last build failed, if it did."""
+        note = self.path.with_suffix(".failed")
+        return note.read_text() if note.exists() else None
+
+    def load(self, announce: Callable[[], None]) -> Function:
+        """The compiled function. `announce` is called before a slow, uncached build."""
+        if (key := (self.path, self.device)) not in _loaded:
+            try:
+                _loaded[key] = load_package(*key)
+            except OSError, RuntimeError, BadZipFile:
+                announce()
+                self.build()
+                _loaded[key] = load_package(*key)
+        run, ready = _loaded[key], _aligned if self.device.type == "cuda" else Tensor.contiguous
+        return lambda *values: run(list(map(ready, list_tensors(values))))
+
+    def build(self) -> None:
+        """Put its package in the cache, or else the `failure`."""
+        note = self.path.with_suffix(".failed")
+        note.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         try:
-            _loaded[path] = load_package(path, tensors[0].device)
-        except OSError, RuntimeError, BadZipFile:
-            announce()
             with _without_collecting():
-                _build(flat_function, examples, axes, path)
-            _loaded[path] = load_package(path, tensors[0].device)
-    run = _loaded[path]
-    return lambda *values: run([tensor.contiguous() for tensor in list_tensors(values)])
+                _build(self)
+        except Exception as error:
+            with suppress(OSError):
+                note.write_text(first_line(error))
+            raise
+        note.unlink(missing_ok=True)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    is_ready = tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
+    return tensor if is_ready else tensor.clone(memory_format=torch.contiguous_format)
 
 
 @cache
-def _platform(device: torch.device) -> tuple[str, ...]:
+def _platform(device: torch.device) -> tuple[str | None, ...]:
     """All else that a kernel depends on. Clusters share one home folder among unlike machines."""
     # The whole package, so that no list of files can fall out of step with what a kernel calls.
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
@@ -104,8 +139,13 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def _build(function: Function, examples: list[Tensor], spelled: Sequence[str], path: Path) -> None:
-    mode = FakeTensorMode(shape_env=ShapeEnv())
+def _build(kernel: Kernel) -> None:
+    def flat_function(*flat: Tensor) -> Sequence[Tensor]:
+        remaining = iter(flat)
+        return kernel.function(*map_tensors(lambda _: next(remaining), kernel.arguments))
+
+    examples = [torch.ones_like(each, device=kernel.device) for each in list_tensors(kernel.arguments)]
+    path, spelled, mode = kernel.path, kernel.axes, FakeTensorMode(shape_env=ShapeEnv())
     symbolic = [
         mode.from_tensor(
             example,
@@ -118,11 +158,12 @@ def _build(function: Function, examples: list[Tensor], spelled: Sequence[str], p
     varying = [{index: torch.export.Dim.DYNAMIC for index, axis in enumerate(word) if axis != "."} for word in spelled]
     # Trial compilations take seconds, and only AMX is too new for some compilers that can build torch's headers.
     trust = {} if torch.cpu.get_capabilities().get("amx_tile") else {"cpp.vec_isa_ok": True}
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with warnings.catch_warnings(), torch.random.fork_rng(), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        warnings.simplefilter("ignore")
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns on a CPU that CUDA is absent
+    # Forking a card's generator would start CUDA, even for a fit on the CPU.
+    own_random = torch.random.fork_rng([kernel.device] * (kernel.device.type == "cuda"))
+    with warnings.catch_warnings(action="ignore"), own_random, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         # Export cannot see through autograd, so first record the backward pass as plain operations.
-        graph = make_fx(function, tracing_mode="symbolic")(*symbolic)
+        graph = make_fx(flat_function, tracing_mode="symbolic")(*symbolic)
         graph.graph.eliminate_dead_code()
         graph.recompile()
         program = torch.export.export(graph, tuple(examples), dynamic_shapes=tuple(varying))

@@ -1,6 +1,7 @@
 """Load an AOTInductor package as a function of a list of tensors."""
 
 import ctypes
+import os
 import tempfile
 import zipfile
 from collections.abc import Callable
@@ -22,7 +23,7 @@ def load_package(path: Path, device: torch.device) -> Package:
     """Raises OSError, RuntimeError or BadZipFile if it is absent or damaged."""
     with zipfile.ZipFile(path) as archive:
         if device.type == "cpu":
-            return _Library(archive)
+            return _Library(archive, path.parent)
     # The public loader wraps this one, and first spends seconds importing the compiler.
     loader = torch._C._aoti.AOTIModelPackageLoader
     # Its single-threaded mode uses no CUDA events, which a CUDA graph could not record.
@@ -32,9 +33,12 @@ def load_package(path: Path, device: torch.device) -> Package:
 class _Library:
     """Calls the package through AOTInductor's C interface, since torch's loader keeps other threads from running."""
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
+    def __init__(self, archive: zipfile.ZipFile, cache: Path) -> None:
         (member,) = (name for name in archive.namelist() if name.endswith((".so", ".pyd")))
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        # Clusters often forbid running code from the temporary folder.
+        with tempfile.TemporaryDirectory(
+            dir=cache if os.access(cache, os.W_OK) else None, ignore_cleanup_errors=True
+        ) as folder:
             self.library = ctypes.CDLL(archive.extract(member, folder))
         self.container, self.outputs = c_void_p(), c_size_t()
         self._call("CreateWithDevice", byref(self.container), c_size_t(MOST_THREADS), b"cpu", None)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from jvtorch.errors import first_line
+
 type Pair = tuple[Tensor, Tensor]
 CALLS_BEFORE_RECORDING = 5  # of one shape: these warm the libraries up, and rare shapes are not worth the memory
 MOST_GRAPHS = 2
@@ -16,26 +18,36 @@ class Replayed:
     """A function of one CUDA tensor, with no host sync inside. A graph is kept only if it reproduces a plain call."""
 
     def __init__(self, function: Callable[[Tensor], Pair]) -> None:
-        self.function, self.calls = function, Counter[torch.Size]()
+        self.function, self.calls, self.failed = function, Counter[torch.Size](), False
         self.graphs: dict[torch.Size, Callable[[Tensor], Pair]] = {}
 
     def __call__(self, argument: Tensor) -> Pair:
         """The function's results."""
-        if replay := self.graphs.get(argument.shape):
+        shape = argument.shape
+        self.calls[shape] += 1
+        if replay := self.graphs.get(shape):
             return replay(argument)
         results = self.function(argument)
-        self.calls[argument.shape] += 1
-        if self.calls[argument.shape] == CALLS_BEFORE_RECORDING and len(self.graphs) < MOST_GRAPHS:
+        if self.calls[shape] >= CALLS_BEFORE_RECORDING and not self.failed and self._make_room(shape):
             try:
                 replay = self._record(torch.zeros_like(argument))
                 torch.testing.assert_close(replay(argument), results, rtol=1e-5, atol=1e-3)
-                self.graphs[argument.shape] = replay
+                self.graphs[shape] = replay
             except (RuntimeError, AssertionError) as error:
-                reason = str(error).strip().split("\n")[0]
-                warnings.warn(
-                    f"No CUDA graph could be recorded, so the fit is slower: {reason}", RuntimeWarning, stacklevel=2
+                self.failed, message = (
+                    True,
+                    f"No CUDA graph could be recorded, so the fit is slower: {first_line(error)}",
                 )
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
         return results
+
+    def _make_room(self, shape: torch.Size) -> bool:
+        """The search for the mode comes first, and its shapes must give way to the sampler's."""
+        if len(self.graphs) >= MOST_GRAPHS:
+            least = min(self.graphs, key=self.calls.__getitem__)
+            if self.calls[shape] > 2 * self.calls[least]:
+                del self.graphs[least]
+        return len(self.graphs) < MOST_GRAPHS
 
     def _record(self, slot: Tensor) -> Callable[[Tensor], Pair]:
         with torch.cuda.device(slot.device):

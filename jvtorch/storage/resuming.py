@@ -1,5 +1,6 @@
 """Keep a run's checkpoint: lock it, check that it is this run's, save by the clock, and stop cleanly."""
 
+import errno
 import glob
 import signal
 import threading
@@ -28,7 +29,7 @@ def exclusive(path: Path) -> Iterator[None]:
     """Hold a file's lock, which a process gives up by dying, and clear what a dead one left."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        held = filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=0).acquire()
+        held = _acquire(path.with_name(f".{path.name}.lock"))
     except filelock.Timeout:
         raise InputError(f"Another running process is writing {path}.") from None
     except OSError as error:
@@ -37,6 +38,16 @@ def exclusive(path: Path) -> Iterator[None]:
         for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
             leftover.unlink()
         yield
+
+
+def _acquire(path: Path) -> filelock.AcquireReturnProxy:
+    try:
+        return filelock.FileLock(path, timeout=0).acquire()
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+    # Some clusters' file systems have no locks. There, a file that names its process stands for one.
+    return filelock.SoftFileLock(path.with_suffix(".held"), timeout=0).acquire()
 
 
 class FileKeeper(Keeper):

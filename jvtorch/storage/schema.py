@@ -108,7 +108,7 @@ SCHEMA = {
         "subjects visits without_visits with_outcome classes floored visits_left_out outcomes_left_out date_columns "
         "fingerprint subjects_left_out censored parts",
     ),
-    "run": Record(RunRecord, "method seed device compiled rule quadrature_error warmup settled modes pareto_k"),
+    "run": Record(RunRecord, "method seed device compiled rule quadrature_error warmup settled modes pareto_k options"),
     "spread": Record(Spread, "centre covariance shares means variances"),
     "maximum": Record(Maximum, "table inside log_likelihood boundary undetermined"),
     "quadrature": Record(Quadrature, "double nodes fineness by_points"),

@@ -14,6 +14,7 @@ import pandas as pd
 from family_references import reference_model
 
 import jvtorch as jv
+from jvtorch.fitting import compiling
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = Path(os.environ.get("JVTORCH_SHARED", ROOT.parent / "shared"))
@@ -31,6 +32,8 @@ HRS_PRIORS = {
     "outcome[b2]": "normal(0, 10)",
 }
 QUIET = {"seed": 1, "progress": False}
+# Timings are with the kernel cached, so a first fit must leave it there, and no builder may run beside them.
+compiling.PAYS_FROM = compiling.PAYS_BY_POINTS = compiling.COMPILE_FROM
 
 
 def peers_model(case: str) -> jv.JointModel:

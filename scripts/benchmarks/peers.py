@@ -32,9 +32,9 @@ def measure_jvtorch(case: str, path: str, draws: int) -> None:
     """Print one fit's figures as JSON."""
     import arviz_stats.base  # noqa: F401
 
-    from jvtorch.integrals import cohort_likelihood
+    from jvtorch.runtime.compiled import Kernel
 
-    compile_kernel, compiling = cohort_likelihood.compiled_kernel, []
+    compile_kernel, compiling = Kernel.load, []
 
     def timed(*arguments: object) -> object:
         began = time.perf_counter()
@@ -42,7 +42,7 @@ def measure_jvtorch(case: str, path: str, draws: int) -> None:
         compiling.append(time.perf_counter() - began)
         return kernel
 
-    cohort_likelihood.compiled_kernel = timed
+    Kernel.load = timed
     model, visits = peers_model(case), pd.read_csv(path)
     warnings.simplefilter("ignore")
     began = time.process_time()

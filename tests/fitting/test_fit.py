@@ -16,7 +16,7 @@ from jvtorch.inference.hmc import Dynamics
 from jvtorch.inference.target import Gaussian
 from jvtorch.inference.transport import Transport, make_bends
 from jvtorch.integrals import chunks
-from jvtorch.integrals.kernel import compiled_kernel, kernel
+from jvtorch.integrals.kernel import kernel, kernel_for
 from jvtorch.integrals.quadrature import stretched_rule
 from jvtorch.runtime import compiled
 from jvtorch.runtime.tensors import to_device
@@ -109,7 +109,7 @@ def test_the_compiled_kernel_equals_the_eager_one_at_any_size(small, paper_fit):
             stretched_rule(nodes, 2, torch.float32),
             target.likelihood.model.kind(),
         )
-        run = compiled_kernel(*arguments, lambda: pytest.fail("other covariates or sizes must not compile again"))
+        run = kernel_for(arguments).load(lambda: pytest.fail("other covariates or sizes must not compile again"))
         torch.testing.assert_close(list(run(*arguments)), list(kernel(*arguments)), rtol=1e-4, atol=1e-3)
 
 

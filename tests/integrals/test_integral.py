@@ -72,7 +72,10 @@ def brute_force(blueprint, cohort, population, subject):
     joint, (padded,) = blueprint.joint, blueprint.padded(cohort, [torch.tensor([subject])])
     centre, factor = joint.centre(population)[0], joint.effects.basis @ population.scale_tril[0]
     covariance, long = factor @ factor.T, cohort.counts[subject] > 100
-    design, residual = padded.designs.random[0], padded.marker[0] - padded.designs.fixed[0] @ joint.marker.mean(population.mean)[0]
+    design, residual = (
+        padded.designs.random[0],
+        padded.marker[0] - padded.designs.fixed[0] @ joint.marker.mean(population.mean)[0],
+    )
     spread, middle = covariance[2, 2].sqrt(), centre[2]
     if long and spread > 0.1:
         spread, middle = 0.075, (residual - design @ torch.linalg.lstsq(design, residual).solution).var().log()

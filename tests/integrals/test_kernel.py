@@ -6,7 +6,7 @@ from helpers import encode
 
 from jvtorch.examples import CASES, cohort
 from jvtorch.fitting.preparing import prepare
-from jvtorch.integrals.kernel import compiled_kernel, kernel
+from jvtorch.integrals.kernel import kernel, kernel_for
 from jvtorch.integrals.quadrature import stretched_rule
 
 SHIFTED = {"marker": "y ~ t + end", "outcome": "w ~ level + log_variance + z", "effect_covariates": "z + years"}
@@ -24,5 +24,5 @@ def test_compiled_equals_eager(case, changes):
     population = blueprint.joint.constrain(start + 0.3 * torch.arange(3 * len(start)).view(3, -1).sin())[0]
     subjects, rule = integrator.subjects.ready(torch.float32), stretched_rule(11, 2, torch.float32)
     arguments = integrator.model.coefficients(population), subjects, rule, integrator.model.kind()
-    found = compiled_kernel(*arguments, lambda: None)(*arguments)
+    found = kernel_for(arguments).load(lambda: None)(*arguments)
     torch.testing.assert_close(list(found), list(kernel(*arguments)), rtol=1e-4, atol=1e-3)

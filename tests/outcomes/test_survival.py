@@ -122,7 +122,11 @@ def test_visits_after_the_event_and_empty_follow_ups_are_left_out_and_counted(hu
 @pytest.mark.parametrize(
     ("outcome", "change", "message"),
     [
-        ("Surv(end, w)", {"w": lambda visits: visits["id"] % 3}, r"codes 0, 1, 2.*competing events.*Surv\(..., w == 1\)"),
+        (
+            "Surv(end, w)",
+            {"w": lambda visits: visits["id"] % 3},
+            r"codes 0, 1, 2.*competing events.*Surv\(..., w == 1\)",
+        ),
         ("Surv(w, end)", {}, "has the codes"),
         ("Surv(end, w)", {"w": 0}, "two classes"),
         ("Surv(end, w)", {"end": lambda visits: visits["end"] - 6}, "count from zero"),

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import islice, product
-from typing import Any
+from typing import Any, override
 
 import torch
 from torch import Tensor
 
 from jvtorch.integrals.base import Quadrature
-from jvtorch.integrals.chunks import THREAD_CHAINS, Chunked, add, even_groups, join
+from jvtorch.integrals.chunks import THREAD_CHAINS, Chunked, add, even_groups, join, within_memory
 from jvtorch.integrals.points import kernel
 from jvtorch.integrals.points.integrand import Sites
 from jvtorch.integrals.points.kernel import Chains, Placing
 from jvtorch.integrals.points.lattice import lattice, scramble, uniforms
-from jvtorch.integrals.points.model import PointCoefficients, PointsModel
+from jvtorch.integrals.points.model import PointCoefficients, PointsKind, PointsModel
 from jvtorch.integrals.points.sites import learn_sites
 from jvtorch.integrals.points.subjects import Padded, PointSubjects
-from jvtorch.runtime.compiled import Function
+from jvtorch.runtime.compiled import Function, Kernel
 from jvtorch.runtime.tensors import to_device
 
 CPU_CHUNK_VISITS = 4096
@@ -70,20 +70,28 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
 
         list(self._map(learn, self._chunks()))
 
+    @within_memory
     def _run(self, function: Function, chunk: _Chunk, chains: Chains, points: Tensor) -> Sequence[Tensor]:
         assert chunk.sites is not None
         rest, rows = (chunk.padded, Placing(chunk.sites, points), self._kind), chunk.padded.entries
         groups = even_groups(chains, VISITS_PER_NODE * self.call_nodes // (points.shape[1] * rows))
-        return join([self._kernels[function](group, *rest) for group in groups])
+        return join([self._kernels.get(function, function)(group, *rest) for group in groups])
+
+    @override
+    def kernels(self, coefficients: PointCoefficients) -> list[Kernel]:
+        return [kernel.kernel_for(each, self._example(coefficients)) for each in (kernel.gradients, kernel.estimates)]
+
+    def _example(self, coefficients: PointCoefficients) -> tuple[Chains, Padded, Placing, PointsKind]:
+        chunk, points = self._batches[0][0], self._lattices(2)[0]
+        sites = Sites(*(points.new_zeros(*[self._size] * axes, len(chunk.numbers)) for axes in (2, 1)))
+        chains = self._chains(even_groups(coefficients, 1)[0], self._fixed(chunk, 0))
+        return chains, chunk.padded, Placing(sites, points), self._kind
 
     def _load(self, coefficients: PointCoefficients, *functions: Function) -> None:
         """Compile here, since threads must not."""
-        chunk = self._batches[0][0]
-        assert chunk.sites is not None
-        for function in (each for each in functions if each not in self._kernels):
-            placing = Placing(chunk.sites, self._lattices(2)[0])
-            example = self._chains(coefficients, self._fixed(chunk, 0)), chunk.padded, placing, self._kind
-            self._kernels[function] = self._choose_kernel(function, kernel.compiled, function, example)
+        for function in (each for each in functions if self.compiled and each not in self._kernels):
+            example = self._example(coefficients)
+            self._kernels[function] = self._compile(kernel.kernel_for(function, example), example)
 
     def _lattices(self, count: int) -> list[Tensor]:
         return [

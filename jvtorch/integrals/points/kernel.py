@@ -1,6 +1,6 @@
 """The two functions of the points that are compiled: each subject's estimate, and their gradient."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from jvtorch.integrals.points.subjects import (
     VisitTerms,
 )
 from jvtorch.markers.series import PaddedRows
-from jvtorch.runtime.compiled import LENGTH_AXES, Function, compile_function
+from jvtorch.runtime.compiled import LENGTH_AXES, Function, Kernel
 from jvtorch.runtime.tensors import list_tensors, map_tensors
 
 
@@ -70,11 +70,9 @@ def gradients(chains: Chains, subjects: Padded, placing: Placing, kind: PointsKi
         return value.detach(), *torch.autograd.grad(value.sum(), list_tensors(leaves), materialize_grads=True)
 
 
-def compiled(
-    function: Function, arguments: tuple[Chains, Padded, Placing, PointsKind], announce: Callable[[], None]
-) -> Function:
-    """Either of those, compiled for this kind and precision."""
-    return compile_function(function, arguments, _spelled(*arguments), announce)
+def kernel_for(function: Function, arguments: tuple[Chains, Padded, Placing, PointsKind]) -> Kernel:
+    """Either of those, to be compiled for this kind and precision."""
+    return Kernel.of(function, arguments, _spelled(*arguments))
 
 
 def _spelled(chains: Chains, subjects: Padded, placing: Placing, kind: PointsKind) -> list[str]:
