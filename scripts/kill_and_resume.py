@@ -23,6 +23,7 @@ correlate = "coefficients"
 [fit]
 seed = 1
 draws = 1000
+compile = true
 checkpoint_every = 0  # so that many kills land inside a write
 """
 
@@ -37,7 +38,7 @@ def main() -> int:
         visits = jv.examples.paper_simulation()
         visits.to_csv(folder / "visits.csv", index=False)
         (folder / "config.toml").write_text(CONFIG)
-        expected = jv.examples.PAPER_MODEL.fit(visits, seed=1, draws=1000, progress=False).draws
+        expected = jv.examples.PAPER_MODEL.fit(visits, seed=1, draws=1000, compile=True, progress=False).draws
         command = [sys.executable, "-m", "jvtorch", "fit", "config.toml", "--out", ".", "--quiet"]
         path, reached = folder / "checkpoint.jvt", set()
         for kill in range(kills):

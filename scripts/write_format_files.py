@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 import jvtorch as jv
+from jvtorch.inference import sampler
 from jvtorch.storage.checkpoint import FORMAT_VERSION
 
 FOLDER = Path(__file__).resolve().parent.parent / "tests/formats" / str(FORMAT_VERSION)
@@ -77,6 +78,7 @@ def main() -> None:
 def _write_wider(options: dict[str, Any]) -> None:
     """Fits by points, each with the checkpoint of its run and its predictions for the first three subjects."""
     (folder := FOLDER / "wider").mkdir()
+    sampler.WINDOWS, sampler.MAX_STEPS, sampler.RETRIES = (8,), 2, 0  # any draws will do
     visits = jv.examples.pbc_like(60)
     visits = visits.assign(stage=pd.qcut(visits["bili"], 4, labels=False), died=1 * (visits["status"] == 2))
     visits.to_csv(folder / "visits.csv", index=False)

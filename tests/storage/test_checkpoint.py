@@ -259,6 +259,18 @@ def test_every_format_version_opens(version, path, hurried):
         assert jv.load(folder / f"{case}.jvt").predict(patient).iloc[0, 0] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("version", range(2, checkpoint.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("name", ["options", "several"])
+def test_fits_by_points_open_in_every_format_that_has_them(version, name, path, hurried):
+    folder = FORMATS / str(version) / "wider"
+    visits = pd.read_csv(folder / "visits.csv")
+    fit, expected = jv.load(folder / f"{name}.jvt", visits), pd.read_csv(folder / f"{name}.csv", index_col=0)
+    np.testing.assert_allclose(fit.predict(visits.query("id < 3"))[expected.columns], expected, atol=1e-3)
+    path.write_bytes((folder / f"{name}.checkpoint.jvt").read_bytes())
+    resumed = quick(fit.model, visits, checkpoint=path, draws=6)
+    np.testing.assert_allclose(resumed.result.draws[:, :4], fit.result.draws, rtol=1e-9)
+
+
 def test_ml_stopped_at_every_round_gives_the_same_fit(path):
     model, visits = jv.examples.CASES["ar1"].model, jv.examples.cohort("ar1", 150)
     fit, stops = stop_and_resume(model, visits, path, method="ml")
