@@ -223,9 +223,17 @@ def describe_result(result: Result, failed: Mapping[str, str] | None) -> str:
         formulas["effect_mean"] = "how covariates shift each effect's mean; `random_sd` is the spread that is left"
     lines = section(f"Joint model fitted by {method_line(result)}", formulas | own | course_meanings(model))[1:]
     lines += section("Data", data_rows(result))
-    with pd.option_context("display.max_colwidth", None):
-        lines += ["", format_summary(result.summary).to_string(line_width=WIDTH - 2)]
+    lines += ["", *_within_width(format_summary(result.summary))]
     first, last = [*answer(result), *opening(result, failed)], [verdict(result), *cautions(result), *readings(result)]
     if options := result.run.options:
         last.append(f"To repeat it: {', '.join(f'{name}={value!r}' for name, value in options.items())}")
     return "\n".join([*map(wrapped, first), "", *lines, "", *map(wrapped, last)])
+
+
+@pd.option_context("display.max_colwidth", None)
+def _within_width(table: pd.DataFrame) -> list[str]:
+    """Long names push out the ESS columns, whose least values the verdict gives."""
+    for column in ("ess_tail", "ess_bulk"):
+        if len(table.to_string().partition("\n")[0]) > WIDTH - 2:
+            table = table.drop(columns=column, errors="ignore")
+    return [line.rstrip() for line in table.to_string(line_width=WIDTH).splitlines()]

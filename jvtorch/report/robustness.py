@@ -94,7 +94,8 @@ def _sentences(effect: Effect, names: Names, rows: pd.DataFrame) -> str:
     )
     if not effect.is_clear:
         shown = those("shows an effect", True)
-        text = f"{subject} is not clear to begin with. {original}" + f" One appears under {shown}." * bool(shown)
+        text = f"{subject} is not clear to begin with. {original}"
+        text += f" One appears under {shown}. Among so many refits, that may be chance." * bool(shown)
     elif removing := those(REMOVES, True):
         text = f"{subject} does not hold. {original} It is removed by {removing}."
     else:
