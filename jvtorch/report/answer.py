@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
+from jvtorch.analysis.checks.advice import PILE_FIRST
 from jvtorch.analysis.contrasts import in_words
 from jvtorch.analysis.variability import PERCENTILES, Effect, variability_effects
 from jvtorch.data.composite import AnyEncoding
@@ -91,13 +92,20 @@ def opening(result: Result, failed: Mapping[str, str] | None) -> list[str]:
     """What must be said beside the `answer`."""
     warnings = ["NOT CONVERGED: do not report this. The reasons are below."] * bool(result.problems)
     if failed:
-        by_cure: dict[str, list[str]] = {}
-        for name, note in failed.items():
-            by_cure.setdefault(next((each for each in note.split("; ") if each.startswith("try ")), ""), []).append(
-                name
-            )
-        parts = (listed([f"'{name}'" for name in names]) + f" ({cure})" * bool(cure) for cure, names in by_cure.items())
+        notes = (
+            each.removeprefix("try ")
+            for note in failed.values()
+            for each in note.split("; ")
+            if each.startswith("try ")
+        )
+        options = [note.split(" or ") for note in notes if not note.startswith(PILE_FIRST)]
+        likeliest = dict.fromkeys(each[0] for each in options)
+        others = dict.fromkeys(other for each in options for other in each[1:] if other not in likeliest)
         warnings.append(
-            f"FAILED CHECKS: the model does not reproduce the data in {'; '.join(parts)}. The result may be wrong."
+            f"FAILED CHECKS: the model does not reproduce the data in {listed([f"'{name}'" for name in failed])}. "
+            "The result may be wrong."
+            + f" Try {listed(list(likeliest))}" * bool(likeliest)
+            + f"; or else {' or '.join(others)}" * bool(others)
+            + "." * bool(likeliest)
         )
     return warnings

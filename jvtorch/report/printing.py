@@ -84,7 +84,8 @@ def _marker_rows(result: Result) -> dict[str, str]:
     if data.floored:
         step = result.blueprint.floor.rounding
         rows["floored"] = (
-            f"{data.floored:,} subjects vary too little to measure (the marker's rounding step is {step:.3g})"
+            f"{data.floored:,} {'subject varies' if data.floored == 1 else 'subjects vary'} too little to measure "
+            f"(the marker's rounding step is {step:.3g})"
         )
     if data.censored:
         rows["censored"] = f"{data.censored:,} visits ({data.censored / data.visits:.0%}) are at or beyond `limits`"

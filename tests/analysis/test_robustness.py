@@ -159,7 +159,7 @@ def test_a_wrong_model_does_not_look_finished_even_when_saved(paper, paper_fit, 
     fit.save(tmp_path / "fit.jvt")
     fit.report(tmp_path / "report.html")
     for text in (str(fit), str(jv.load(tmp_path / "fit.jvt")), (tmp_path / "report.html").read_text().split("<h2>")[0]):
-        assert re.search(r"FAILED CHECKS.*skew.*try\s+transform=", text, re.DOTALL)
+        assert re.search(r"FAILED CHECKS.*skew.*Try\s+transform=", text, re.DOTALL)
 
 
 def test_the_opening_sentence_has_the_contrast_in_the_users_units(paper_fit, tmp_path):

@@ -156,7 +156,7 @@ def test_a_constant_subject_is_floored(small):
     fit = quick(jv.JointModel("id", "y ~ 1"), visits.round())
     assert fit.converged
     assert fit.summary().loc["random_sd[log_variance]", "97.5%"] < 1
-    assert "1 subjects vary too little to measure (the marker's rounding step is 1)" in repr(fit)
+    assert "1 subject varies too little to measure (the marker's rounding step is 1)" in repr(fit)
 
 
 def test_a_separated_outcome_with_six_terms_has_a_finite_honest_posterior():

@@ -5,6 +5,8 @@ import pandas as pd
 from jvtorch.analysis.checks.table import PILES, TAILS
 from jvtorch.formulas.specification import Specification
 
+PILE_FIRST = "the cure for the floor or ceiling first"
+
 
 def _options(model: Specification, name: str, is_above: bool) -> list[str]:
     """Those that the model lacks, the likeliest first. `is_above` says that the data exceed the replicates."""
@@ -44,6 +46,6 @@ def with_advice(table: pd.DataFrame, model: Specification) -> pd.DataFrame:
     has_pile = any(name in PILES and _options(model, name, True) for name in failed.index)
     for name, row in failed.iterrows():
         if options := _options(model, str(name), row["observed"] > row["replicated"]):
-            options = ["the cure for the floor or ceiling first"] * (has_pile and name not in PILES) + options
+            options = [PILE_FIRST] * (has_pile and name not in PILES) + options
             table.loc[name, "note"] = "; ".join(filter(None, [row["note"], "try " + " or ".join(options)]))
     return table
