@@ -15,6 +15,7 @@ os.environ.setdefault("JVTORCH_CACHE", str(ROOT / ".pytest_cache" / "kernels"))
 torch.set_num_threads(1)  # the tests run in parallel processes
 # So that no test depends on which kernels another has left in the cache.
 compiling.PAYS_FROM = compiling.PAYS_BY_POINTS = compiling.COMPILE_FROM
+compiling.MOST_SURROUNDED = 0
 
 
 @pytest.fixture(scope="session")

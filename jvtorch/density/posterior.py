@@ -1,12 +1,15 @@
 """The posterior on a device: what the mode search, SVI and HMC evaluate."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, override
 
 import torch
 from torch import Tensor
 
 from jvtorch.density.pyro_models import collapsed_model
+from jvtorch.density.surround import Surround
 from jvtorch.integrals.checked import CheckedLikelihood
 from jvtorch.integrals.cohort_likelihood import CohortLikelihood
 from jvtorch.integrals.collapsed import CollapsedIntegrator
@@ -25,6 +28,7 @@ class Density:
     ) -> None:
         self.likelihood, self.joint, self.device = likelihood, likelihood.model.joint, device
         self.prior, self.dimension, self.size = to_device(prior, device), sum(self.joint.sizes), likelihood.size
+        self.surround: Surround | None = None
 
     @property
     def batches(self) -> int:
@@ -40,10 +44,22 @@ class Density:
 
         This is `model`'s log density, without the cost of Pyro's handlers.
         """
+        if self.surround is None or batch is not None or position.shape != self.surround.position.shape:
+            return self.assemble(position, partial(self.log_likelihood, batch=batch))
+        return self.surround.value_and_gradient(position, self.kernel_results(self.surround.coefficients(position)))
+
+    def kernel_results(self, coefficients: Any) -> Sequence[Tensor]:
+        """The whole cohort's log likelihood and its gradient in each coefficient, for HMC."""
+        raise NotImplementedError
+
+    def assemble(
+        self, position: Tensor, log_likelihood: Callable[[Tensor, Population], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """`value_and_gradient`, around any log likelihood of positions and their population."""
         with torch.enable_grad():
             position = position.detach().requires_grad_()
             population, log_jacobian = self.joint.constrain(position)
-            value = self.log_likelihood(position, population, batch)
+            value = log_likelihood(position, population)
             if self.prior is not None:
                 value = value + self.prior.log_density(population) + log_jacobian
             (gradient,) = torch.autograd.grad(value.sum(), position)
@@ -87,6 +103,10 @@ class Posterior(Density):
         if self._replayed is not None and batch is None:
             return self._replayed(position)
         return super().value_and_gradient(position, batch)
+
+    @override
+    def kernel_results(self, coefficients: Any) -> Sequence[Tensor]:
+        return self.likelihood.chunks.with_gradients(coefficients, None)
 
     @override
     def refine(self, position: Tensor, margin: float = 1.0) -> bool:

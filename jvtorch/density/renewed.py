@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, override
 
@@ -64,6 +65,11 @@ class PointsPosterior(Density):
             return value
         # The correction levels off, or it would rise without end along a flat direction.
         return value + (position - self.state.anchors[-1]).tanh() @ tilt / (1 if batch is None else self.batches)
+
+    @override
+    def kernel_results(self, coefficients: Any) -> Sequence[Tensor]:
+        assert self.state.tilt is None
+        return self.likelihood.chunks.with_gradients(coefficients, None, self.likelihood.rule.nodes, 0, self._chains)
 
     def centre_on(self, position: Tensor) -> None:
         """Learn the sites at a position (dimension,)."""
@@ -140,9 +146,11 @@ class PointsPosterior(Density):
                 self._use(nodes=FIRST_RENEWED * (1 + (self.joint.layout.varying >= MANY_EFFECTS)))
             self._start_renewing(torch.zeros(len(position), self.size, dtype=torch.int32))
         self.state.renewals += 1
-        self.likelihood.chunks.renew(
-            self.likelihood.model.coefficients(self._population(position)), self.state.renewals
-        )
+        if self.surround is None:
+            coefficients = self.likelihood.model.coefficients(self._population(position))
+        else:
+            coefficients = self.surround.coefficients(position)
+        self.likelihood.chunks.renew(coefficients, self.state.renewals)
 
     def _start_renewing(self, counters: Tensor) -> None:
         self.likelihood.chunks.start_renewing(counters, self.state.seed)

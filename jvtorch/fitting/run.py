@@ -3,7 +3,7 @@
 import secrets
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from jvtorch.data.composite import AnyCohort, AnyEncoding
 from jvtorch.density.posterior import Density
 from jvtorch.density.renewed import PointsPosterior, posterior_of
 from jvtorch.fitting.card import on_working_device, require_agreement
-from jvtorch.fitting.compiling import as_option, least_work, settle_compiling
+from jvtorch.fitting.compiling import Choice, as_option, asked_for, settle_compiling, settle_surround
 from jvtorch.fitting.composite import AnyBlueprint, CompositeBlueprint
 from jvtorch.fitting.hazard_nodes import settle_nodes
 from jvtorch.fitting.keeper import Checkpoint, Keeper, State
@@ -48,9 +48,9 @@ def fit_cohort(
         if saved := keeper.load(encoding.model, cohort.tables.fingerprint(), device):
             frozen: Any = saved.blueprint.encoding.cohort(cohort.tables)
             integrator = saved.blueprint.integrator(frozen, by_points=saved.rule.by_points)
-            return _run(saved.blueprint, frozen, integrator, saved, keeper, keeper.options, device), frozen
+            return _run(saved.blueprint, frozen, integrator, saved, keeper, device), frozen
         blueprint, integrator, start = prepare(encoding, cohort, keeper.options.points is not None)
-        return _run(blueprint, cohort, integrator, start, keeper, keeper.options, device, prior_width), cohort
+        return _run(blueprint, cohort, integrator, start, keeper, device, prior_width), cohort
 
     with keeper.locked():
         return on_working_device(keeper.options.device, run)
@@ -60,7 +60,7 @@ def fit_cohort(
 def fit_frozen(blueprint: AnyBlueprint, cohort: Any, options: Options) -> Result:
     """Fit a cohort under the units, knots and priors of another."""
     integrator = blueprint.integrator(cohort, by_points=options.points is not None)
-    run = partial(_run, blueprint, cohort, integrator, blueprint.joint.start(), Keeper(options), options)
+    run = partial(_run, blueprint, cohort, integrator, blueprint.joint.start(), Keeper(options))
     return on_working_device(options.device, run)
 
 
@@ -70,20 +70,21 @@ def _run(
     integrator: AnyIntegrator,
     origin: Checkpoint | Tensor,
     keeper: Keeper,
-    options: Options,
     device: torch.device,
     prior_width: float = 1.0,
+    choice: Choice | None = None,
 ) -> Result:
     """Run from a checkpoint, or afresh from a position near the mode."""
-    data = DataUsed.count(blueprint.encoding, cohort, integrator.floored)
+    options, data = keeper.options, DataUsed.count(blueprint.encoding, cohort, integrator.floored)
     announce = partial(tqdm.write, file=sys.stderr) if options.progress else lambda message: None
     prior = blueprint.prior().widened(prior_width)  # checked even where it plays no part
-    compile_from = origin.compile_from if isinstance(origin, Checkpoint) else least_work(options)
-    settings = {"compile_from": compile_from, "announce": announce, "shared": True}
+    is_undecided = options.compile is None and choice is None and not isinstance(origin, Checkpoint)
+    choice = Choice(origin.compile_from) if isinstance(origin, Checkpoint) else choice or asked_for(options)
+    settings = {"compile_from": choice.compile_from, "announce": announce, "shared": True}
     posterior = posterior_of(integrator, None if options.method == "ml" else prior, device, **settings)
     start = blueprint.joint.start() if isinstance(origin, Checkpoint) else origin
-    if not isinstance(origin, Checkpoint):
-        options = replace(options, compile=settle_compiling(posterior, start.to(device), options))
+    if is_undecided:
+        choice = settle_compiling(posterior, start.to(device), options.method)
     if options.device == "auto" and device.type == "cuda":
         likelihood = posterior.likelihood
         require_agreement(blueprint, cohort, start, device, likelihood.rule.by_points, likelihood.compiled)
@@ -106,8 +107,13 @@ def _run(
             coarse, blueprint = blueprint, settle_nodes(blueprint, cohort, near, options.method == "ml")
             if (blueprint.hazard_nodes, blueprint.hazard_shape) != (coarse.hazard_nodes, coarse.hazard_shape):
                 integrator, start = blueprint.integrator(cohort), found[0].approximation.centre
-                return _run(blueprint, cohort, integrator, start, keeper, options, device, prior_width)
+                return _run(blueprint, cohort, integrator, start, keeper, device, prior_width, choice)
         modes, state = len(found), _first_state(posterior, found, options, generator.manual_seed(seed))
+    if isinstance(state, SamplerState):
+        position = state.point.position
+        if not posterior.likelihood.compiled and not options.chains:  # a later, compiled run may take more
+            position = position.repeat(2, 1)[: _default_chains(posterior, compiled=True)]
+        settle_surround(posterior, position, choice.is_open)
 
     run = _Run(blueprint, data, cohort, posterior, generator, options, seed, modes, state)
     title, pause = f"{options.method.upper()} on {device}", 0.2 if sys.stderr.isatty() else 2
@@ -135,7 +141,9 @@ def _first_state(posterior: Density, modes: list[Mode], options: Options, genera
         return MaximumState(modes[0].approximation)
     if options.method == "svi":
         return start_svi(posterior, modes[0].approximation, generator)
-    return start_sampler(posterior, modes, options.chains or _default_chains(posterior), generator)
+    return start_sampler(
+        posterior, modes, options.chains or _default_chains(posterior, posterior.likelihood.compiled), generator
+    )
 
 
 @dataclass(frozen=True)
@@ -209,11 +217,11 @@ class _Run:
         return self._result(torch.from_numpy(report(position)), statistics, record)
 
 
-def _default_chains(posterior: Density) -> int:
+def _default_chains(posterior: Density, compiled: bool) -> int:
     """More than the least where they are cheap, since much of a small cohort's gradient is a fixed cost."""
     points = posterior.likelihood.points
     if posterior.device.type == "cpu":
-        return 2 * LEAST_CHAINS if posterior.likelihood.compiled and points <= CHEAP_CHAIN_POINTS else LEAST_CHAINS
+        return 2 * LEAST_CHAINS if compiled and points <= CHEAP_CHAIN_POINTS else LEAST_CHAINS
     fitting = posterior.likelihood.chunks.call_nodes // (4 * points)
     return min(MOST_CHAINS, max(LEAST_CHAINS, fitting // LEAST_CHAINS * LEAST_CHAINS))
 

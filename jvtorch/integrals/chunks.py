@@ -16,6 +16,7 @@ from jvtorch.runtime.tensors import list_tensors, map_tensors
 from jvtorch.runtime.threads import in_threads
 
 type Announce = Callable[[str], None]
+COMPILING = "Compiling a kernel for this kind of model. This takes about a minute, once."
 BATCH_SUBJECTS = {"cpu": 4096, "cuda": 65_536}
 CPU_CALL_NODES = 100_000  # on a CPU a call's arrays should stay in cache; a GPU wants them large
 THREAD_CHAINS = 16  # the most in one thread's piece of work
@@ -55,9 +56,8 @@ class Chunked[Model, Subjects]:
 
     def _compile(self, kernel: Kernel, example: tuple[Any, ...]) -> Function:
         """Or leave it plain, unless it builds and runs on the `example`."""
-        notice = "Compiling the kernel for this kind of model. This takes about a minute, once."
         try:
-            (function := kernel.load(lambda: self.announce(notice)))(*example)
+            (function := kernel.load(lambda: self.announce(COMPILING)))(*example)
         except Exception as error:  # torch has no common type for a missing or failing compiler
             self.compiled, self._compiling_failed = False, True
             warn_uncompiled(first_line(error))

@@ -40,6 +40,8 @@ ALIGNMENT = 16  # bytes, which a GPU's kernel takes for granted
 OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "fast",
     "cpp.threads": 1,
+    "cpp.vec_exp_u20": True,
+    "cpp.sqrt_without_errno": True,
     "cpp.enable_tiling_heuristics": False,
     "aot_inductor.precompile_headers": False,
 }
@@ -97,7 +99,19 @@ class Kernel(NamedTuple):
                 self.build()
                 _loaded[key] = load_package(*key)
         run, ready = _loaded[key], _aligned if self.device.type == "cuda" else Tensor.contiguous
-        return lambda *values: run(list(map(ready, list_tensors(values))))
+        listed: dict[int, tuple[Any, list[Tensor]]] = {}
+
+        def call(*values: Any) -> Sequence[Tensor]:
+            first, second, *others = values
+            if isinstance(second, Tensor):
+                return run(list(map(ready, list_tensors(values))))
+            if id(second) not in listed:  # a chunk of subjects, which comes again and again
+                listed[id(second)] = second, list(map(ready, list_tensors(second)))
+            return run(
+                [*map(ready, list_tensors(first)), *listed[id(second)][1], *map(ready, list_tensors(tuple(others)))]
+            )
+
+        return call
 
     def build(self) -> None:
         """Put its package in the cache, or else the `failure`."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from itertools import islice, product
 from typing import Any, override
 
@@ -25,6 +25,12 @@ from jvtorch.runtime.tensors import to_device
 CPU_CHUNK_VISITS = 4096
 CALL_POINTS = 64  # more are taken a part at a time
 VISITS_PER_NODE = 2  # for `call_nodes`
+
+
+@cache
+def lattice_parts(count: int, size: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """A lattice, in parts of one call each."""
+    return [part.contiguous() for part in lattice(count, size).to(device, dtype).split(CALL_POINTS, 1)]
 
 
 @dataclass
@@ -94,10 +100,7 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
             self._kernels[function] = self._compile(kernel.kernel_for(function, example), example)
 
     def _lattices(self, count: int) -> list[Tensor]:
-        return [
-            part.contiguous()
-            for part in lattice(count, self._size).to(self.device, self._rule.dtype).split(CALL_POINTS, 1)
-        ]
+        return lattice_parts(count, self._size, self.device, self._rule.dtype)
 
     def _fixed(self, chunk: _Chunk, salt: int) -> Tensor:
         shifts = chunk.subjects.shifts(self._size, torch.tensor([salt])) if salt else chunk.padded.shifts
