@@ -56,6 +56,15 @@ def test_a_wider_interval_alone_removes_nothing(estimate, sd, expected):
     assert verdict(original, rival) == expected
 
 
+def test_only_subjects_who_bend_get_a_bend_of_their_own(paper):
+    for visits, do_bend in ((bent(300), True), (paper, False)):
+        fit = by_ml(MODEL, visits)
+        start = rivals.Variant(fit.model.specification.arguments(), visits, None)
+        found = rivals.flexible_trend(start, rivals.Suspect(fit.result, fit.cohort, 0)).arguments
+        assert "** 2" in found["marker"]
+        assert ("** 2" in found["random"], "b2" in found["outcome"]) == (do_bend, do_bend)
+
+
 def test_a_bent_trend_is_found_out_in_parallel_and_the_call_resumes(only, tmp_path, monkeypatch):
     only("a more flexible trend", "serial correlation")
     fit = by_ml(MODEL, bent())

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from jvtorch.analysis.least_squares import SubjectRegression
 from jvtorch.analysis.occasions import Occasions
 from jvtorch.analysis.robustness.editing import Variant
 from jvtorch.analysis.variability import read_latents, variability_terms
@@ -21,6 +22,7 @@ ENOUGH_SHARE = 0.25  # of the subjects must have a visit to spare
 LEAST_PILE, LEAST_PILED = 0.02, 10  # of the visits, at an end of the scale
 LEAST_LEAVING, LEAST_LEFT = 0.05, 20  # subjects
 FEW_RATINGS, MOST_DEGREE, PRIOR_WIDTH = 12, 3, 2.0
+CLEAR_BENDS = 3.0  # the z score from which subjects are taken to bend each in their own way
 LEFT_EARLY = "left early"
 
 
@@ -110,7 +112,7 @@ def current_value(variant: Variant, suspect: Suspect) -> Variant:
 
 
 def flexible_trend(variant: Variant, suspect: Suspect) -> Variant:
-    """A bend that the trend lacks ends up in the residuals. The outcome gets all the new curve's coefficients."""
+    """A bend that the trend lacks ends up in the residuals. If subjects differ in it, the outcome gets it too."""
     time, cohort = suspect.encoding.time, suspect.cohort
     if not time or "b0" not in suspect.coefficients or not suspect.can_spare(1):
         return variant
@@ -122,13 +124,32 @@ def flexible_trend(variant: Variant, suspect: Suspect) -> Variant:
     if (degree := next((each for each, column in powers.items() if not _spans(cohort.random, column)), 0)) == 0:
         return variant
     term = f"I((`{time}` - {centre}) ** {degree})"
+    if not _spans(cohort.fixed, powers[degree]):
+        variant = variant.with_terms("marker", suspect.place, "marker", [term]).with_free_knots(suspect.model)
+    if _evidence_of_own(suspect, powers[degree]) < CLEAR_BENDS:  # a coefficient that nobody has cannot be estimated
+        return variant
     for place, read in suspect.outcomes.items():
         if not {"value", "average"} & read:
             new = f"{suspect.prefix}b{len(suspect.coefficients)}"
             variant = variant.with_terms("outcome", place, "outcome", [*suspect.lacking(read), new])
     variant = variant.with_terms("marker", suspect.place, "random", [term]).with_more_effects()
-    fixed = [] if _spans(cohort.fixed, powers[degree]) else [term]
-    return variant.with_terms("marker", suspect.place, "marker", fixed).with_free_knots(suspect.model)
+    return variant.with_free_knots(suspect.model)
+
+
+def _evidence_of_own(suspect: Suspect, column: torch.Tensor) -> float:
+    """A z score for subjects' own coefficients of a further column.
+
+    Without them, the share of a subject's residual squares that the column explains is beta, whatever its variance.
+    """
+    cohort, fixed = suspect.cohort, torch.column_stack([suspect.cohort.fixed, column])
+    own = SubjectRegression(suspect.result.blueprint.markers[suspect.place], cohort)
+    fitted = fixed @ torch.linalg.lstsq(fixed, cohort.marker[:, None], driver="gelsd").solution[:, 0]
+    residual, bend = own.solve(cohort.marker - fitted)[1], own.solve(column)[1]
+    together, squares, bends = own.total(torch.column_stack([residual * bend, residual.square(), bend.square()])).T
+    shows = (own.freedom > 1) & (bends > 1e-9) & (squares > 1e-9 * squares.mean())
+    freedom = own.freedom[shows].double()
+    excess = (together.square() / (squares * bends))[shows] - 1 / freedom
+    return float(excess.sum() / (2 * (freedom - 1) / (freedom.square() * (freedom + 2))).sum().sqrt().clamp(min=1e-9))
 
 
 def _spans(design: torch.Tensor, column: torch.Tensor) -> bool:
