@@ -41,6 +41,8 @@ th, td { padding: .2em .7em; text-align: right; white-space: nowrap; border-bott
 tbody th, .words td { text-align: left; font-weight: normal } .words td { white-space: normal }
 .answer { font-size: 1.15em } .reference { font-size: 13px; margin: .3em 0 } h1, p { overflow-wrap: anywhere }
 .figure { overflow-x: auto } .figure img { min-width: 620px }
+.checks td:last-child { white-space: normal; text-align: left; min-width: 22em }
+@media (max-width: 700px) { tbody th { white-space: normal; min-width: 5em } th, td { padding: .2em .4em } }
 .good, .bad, .note { padding: .6em 1em; border-left: 4px solid }
 .good { background: #eaf5ec; border-color: #2e7d32 } .bad { background: #fdecea; border-color: #c62828 }
 .note { background: #fff6e0; border-color: #d99a00 }
@@ -115,7 +117,7 @@ def _sections(
         f"<pre>{escape(describe_model(encoding.model, random, result.maximum is None))}</pre>",
         *_data(fit, withheld, labels),
         _heading("Estimates"),
-        _text(f"In the data's units, by {printing.method_line(result)}."),
+        _text(f"In the data's units, by {printing.method_line(result)}. {printing.repeating(result)}"),
         _table(printing.format_summary(summary)),
     ]
     for names in _each_marker(fit, labels):
@@ -338,8 +340,9 @@ def _checks(fit: Analysed, withheld: Withheld, labels: Mapping[str, str] | None)
     return [
         _heading("Checks"),
         _text(
-            "The data beside replicates from the fitted model. The p-value is the share of replicates above the data."
+            "The data beside replicates from the fitted model. The p-value is the share of replicates above the data. "
+            "A marker's check fails only if the gap is also large enough to matter."
         ),
         _image(plots.checks(fit, individuals=withheld.individuals, labels=labels), "Predictive checks"),
-        _table(table.assign(passed=verdicts).rename(columns={"passed": "", "note": " "})),
+        _table(table.assign(passed=verdicts).rename(columns={"passed": "", "note": " "}), "checks"),
     ]

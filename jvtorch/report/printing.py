@@ -122,6 +122,12 @@ def method_line(result: Result) -> str:
     return f"{how}, on {run.device}, {'compiled' if run.compiled else 'not compiled'}{nodes}"
 
 
+def repeating(result: Result) -> str:
+    """The options that give the same draws, where the fit has kept them."""
+    options = ", ".join(f"{name}={value!r}" for name, value in (result.run.options or {}).items())
+    return options and f"To repeat it: {options}"
+
+
 def verdict(result: Result) -> str:
     """Whether to rely on the estimates, and what to do if not."""
     table, is_hmc = result.summary, result.run.method == "hmc"
@@ -226,8 +232,7 @@ def describe_result(result: Result, failed: Mapping[str, str] | None) -> str:
     lines += section("Data", data_rows(result))
     lines += ["", *_within_width(format_summary(result.summary))]
     first, last = [*answer(result), *opening(result, failed)], [verdict(result), *cautions(result), *readings(result)]
-    if options := result.run.options:
-        last.append(f"To repeat it: {', '.join(f'{name}={value!r}' for name, value in options.items())}")
+    last += filter(None, [repeating(result)])
     return "\n".join([*map(wrapped, first), "", *lines, "", *map(wrapped, last)])
 
 

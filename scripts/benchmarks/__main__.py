@@ -1,7 +1,7 @@
 """Run one benchmark, with nothing else running.
 
 The peers are optional:
-    python -m venv .venv-peers && .venv-peers/bin/pip install numpyro nutpie cmdstanpy pandas arviz-stats
+    python -m venv .venv-peers && .venv-peers/bin/pip install numpyro nutpie cmdstanpy pandas arviz-stats formulaic
 Stan also needs CmdStan (set CMDSTAN), and JAGS its `jags` command.
 """
 
@@ -12,11 +12,12 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from benchmarks import calls, gpu, peers, variational
+from benchmarks import calls, gpu, peers, variational, waiting
 from benchmarks.common import ROOT
 from jvtorch.examples import CASES
 
 PARTS = ("peers", "calls", "shapes", "families", "svi", "biobank", "uneven", "cores", "gpu")
+PARTS += ("first", "robustness", "two_markers", "heavy")
 
 
 def main() -> None:
@@ -25,7 +26,8 @@ def main() -> None:
         "scripts/benchmark", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("part", nargs="?", choices=PARTS, default="peers")
-    parser.add_argument("--cases", nargs="+", choices=peers.TARGETS, default=list(peers.TARGETS)[:2])
+    parser.add_argument("--cases", nargs="+", choices=peers.CASES, default=list(peers.CASES))
+    parser.add_argument("--forms", nargs="+", choices=peers.FORMS, default=list(peers.FORMS))
     parser.add_argument("--families", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
     python = ROOT / ".venv-peers/bin/python"
@@ -44,7 +46,8 @@ def main() -> None:
             os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # JAX spends CPU seconds passing work among cores
         {
             "peers": lambda: [
-                peers.compare(case, options.peers, options.peer_python, scratch) for case in options.cases
+                peers.compare(case, options.peers, options.forms, options.peer_python, scratch)
+                for case in options.cases
             ],
             "calls": lambda: calls.by_size(sizes, scratch),
             "shapes": lambda: calls.by_shape(scratch),
@@ -54,6 +57,10 @@ def main() -> None:
             "uneven": calls.uneven,
             "cores": lambda: calls.cores((options.subjects or [100_000])[0]),
             "gpu": lambda: gpu.run(million, options.peer_python, scratch),
+            "first": lambda: waiting.first_fit(scratch),
+            "robustness": lambda: waiting.robustness(scratch),
+            "two_markers": lambda: waiting.two_markers((options.subjects or [3300])[0]),
+            "heavy": lambda: waiting.heavy(options.subjects or [10_000, 100_000], (options.methods or ["svi"])[0]),
         }[options.part]()
 
 

@@ -25,10 +25,21 @@ CORES_TARGET = 1.7
 
 
 def _after_fit(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> dict[str, Callable[[jv.Fit], Any]]:
+    marker = model.specification.marker_response.variables[0]
+    positive = visits.assign(**{marker: visits[marker] - visits[marker].min() + 1})
     return {
         "subject_effects": jv.Fit.subject_effects,
         "check": jv.Fit.check,
         "effects": jv.Fit.effects,
+        "contrast": lambda fit: fit.contrast({"level": (1, 0)}),
+        "print": str,
+        "methods": jv.Fit.methods,
+        "fitted": jv.Fit.fitted,
+        "comparators": jv.Fit.comparators,
+        "to_arviz": jv.Fit.to_arviz,
+        "compare": lambda fit: jv.compare({"first": fit, "second": jv.Fit(fit.result, fit.cohort)}),
+        "cross_validate": lambda _: model.cross_validate(visits, folds=5, method="svi", **QUIET),
+        "power_sensitivity": lambda _: model.power_sensitivity(positive, powers=[0.5, 1], method="svi", **QUIET),
         "predict": lambda fit: fit.predict(visits),
         "loo": jv.Fit.loo,
         "simulate": lambda fit: fit.simulate(visits),
@@ -66,8 +77,9 @@ def time_calls(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> pd.
 def _warm_up(scratch: Path) -> None:
     """So that imports and compiling are not timed."""
     visits = paper_cohort(np.full(200, 8), 0)
-    for method in ("ml", "svi"):
+    for method in ("ml", "svi", "hmc"):
         MODEL.fit(visits, method=method, compile=True, **QUIET).report(scratch / "report.html")
+    MODEL.fit(visits, compile=True, chains=8, draws=4, **QUIET)
 
 
 def _compile_for(model: jv.JointModel) -> None:

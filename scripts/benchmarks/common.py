@@ -5,13 +5,13 @@ import os
 import subprocess
 import sys
 import time
+import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from family_references import reference_model
 
 import jvtorch as jv
 from jvtorch.fitting import compiling
@@ -40,18 +40,20 @@ def peers_model(case: str) -> jv.JointModel:
     """The model that the peers have for a case, priors included."""
     if case == "hrs_like":
         return jv.examples.HRS_MODEL.replace(priors=PAPER_PRIORS | HRS_PRIORS, reference={})
-    return reference_model(case) if case == "survival" else jv.examples.PAPER_MODEL.replace(priors=PAPER_PRIORS)
+    if case == "paper_simulation":
+        return jv.examples.PAPER_MODEL.replace(priors=PAPER_PRIORS)
+    return jv.JointModel(**_config(case)["model"])
+
+
+def _config(case: str) -> dict[str, Any]:
+    return tomllib.loads((SHARED / "cases" / f"{case}.toml").read_text())
 
 
 def case_file(case: str, scratch: Path) -> Path:
     """The reference cohort where there is one, or else a simulated one."""
-    if (path := SHARED / "cases" / f"{case}.csv").exists():
-        return path
-    makers = {
-        "survival": lambda: jv.examples.cohort(case, 1000),
-        "paper_20000": lambda: jv.examples.paper_simulation(20_000),
-    }
-    (makers.get(case) or getattr(jv.examples, case))().to_csv(path := scratch / f"{case}.csv", index=False)
+    if SHARED.is_dir():
+        return SHARED / "cases" / _config(case)["data"]["path"]
+    getattr(jv.examples, case)().to_csv(path := scratch / f"{case}.csv", index=False)
     return path
 
 

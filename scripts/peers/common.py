@@ -1,6 +1,6 @@
 """What the peers' runners share: the paper's two models as padded arrays, and one line of output.
 
-Each runner takes CSV CHAINS WARMUP DRAWS, and imports nothing of jvtorch.
+Each runner takes CSV CHAINS WARMUP DRAWS [FORM], and imports nothing of jvtorch.
 """
 
 import json

@@ -1,5 +1,6 @@
-"""NumPyro's NUTS on the paper's model and priors, non-centred."""
+"""NumPyro's NUTS on the paper's model and priors. The subjects' coefficients are centred if the command says so."""
 
+import sys
 import time
 from typing import Any
 
@@ -12,6 +13,8 @@ from common import arguments, report
 from numpyro.infer import MCMC, NUTS, init_to_value
 
 numpyro.enable_x64()
+CENTRED = "centred" in sys.argv
+POPULATION = ("beta", "root", "mu", "precision", "on_own", "on_rest", "at_mean")  # these get a dense mass matrix
 
 
 def model(data: dict[str, Any]) -> None:
@@ -24,7 +27,10 @@ def model(data: dict[str, Any]) -> None:
     numpyro.factor("covariance", -((4 + jnp.arange(q)) * log_pivots).sum() - 0.05 * (inverse**2).sum())
     mu = numpyro.sample("mu", dist.Normal(0, 10))
     psi = numpyro.sample("precision", dist.Gamma(0.01, 0.01)) ** -0.5
-    own = beta + numpyro.sample("b", dist.Normal().expand([size, q])) @ root.T
+    if CENTRED:
+        own = numpyro.sample("b", dist.MultivariateNormal(beta, scale_tril=root).expand([size]))
+    else:
+        own = beta + numpyro.sample("b", dist.Normal().expand([size, q])) @ root.T
     log_variance = mu + psi * numpyro.sample("u", dist.Normal().expand([size]))
     variance = jnp.exp(log_variance)
     residual = data["mask"] * (data["marker"] - (data["design"] * own[:, None]).sum(-1))
@@ -58,7 +64,7 @@ if __name__ == "__main__":
     data, chains, warmup, draws = arguments()
     began = time.process_time()
     settings = {"num_warmup": warmup, "num_samples": draws, "num_chains": chains, "chain_method": "sequential"}
-    sampler = MCMC(NUTS(model, init_strategy=start(data)), progress_bar=False, **settings)
+    sampler = MCMC(NUTS(model, init_strategy=start(data), dense_mass=[POPULATION]), progress_bar=False, **settings)
     sampler.run(jax.random.PRNGKey(1), data, extra_fields=("~z.b", "~z.u"))
     kept = np.asarray(sampler.get_samples(True)["kept"])
     report(kept, time.process_time() - began, on_gpu=jax.default_backend() == "gpu")
