@@ -12,6 +12,7 @@ from jvtorch.analysis.analysed import Analysed
 from jvtorch.analysis.contrasts import Contrasts, effect_steps, in_words, outcome_curve, outcome_effects
 from jvtorch.data.subject_ids import match_subjects
 from jvtorch.errors import InputError
+from jvtorch.fitting.composite import evenly
 from jvtorch.formulas.design import spline_argument
 from jvtorch.parameters.prefixes import split_prefix
 from jvtorch.report.data_plots import sample_by_outcome, time_axis, trajectory
@@ -24,13 +25,17 @@ from jvtorch.values.disclosure import round_quantiles
 RUG_TICKS = 200
 MOST_PANELS = 24
 
+MOST_IN_HISTOGRAM = 3000  # subjects
+
 
 def subject_effects(fit: Analysed, *, tails: bool = True, labels: Mapping[str, str] | None = None) -> Figure:
     """Histograms of the subjects' posterior mean effects, with any knots.
 
-    Without `tails`, the extremes and any bar of under five subjects are left out.
+    Without `tails`, the extremes and any bar of under five subjects are left out, and a large cohort is sampled.
     """
-    blueprint, table = fit.result.blueprint, fit.subject_effects()
+    blueprint, chosen = fit.result.blueprint, evenly(np.ones(len(fit.cohort.ids), bool), MOST_IN_HISTOGRAM)
+    is_sampled = not tails and not chosen.all()
+    table = (Analysed(fit.result, fit.cohort.select(chosen)) if is_sampled else fit).subject_effects()
     names, splines = Names(blueprint.encoding, labels), list[tuple[str, float]]()
     shown = [name for name in blueprint.joint.layout.own_latents if split_prefix(name)[1] not in ("level", "sd")]
     for part in fit.result.outcomes.values():
@@ -48,7 +53,12 @@ def subject_effects(fit: Analysed, *, tails: bool = True, labels: Mapping[str, s
         knots = [knot for argument, knot in splines if argument == name]
         for knot in knots:
             axis.axvline(knot, color=ORANGE, linestyle="--", linewidth=1)
-        name_axes(axis, names.predictor(name), "subjects", "dashed: knots" * bool(knots))
+        name_axes(
+            axis,
+            names.predictor(name),
+            f"subjects, of a sample of {len(table):,}" if is_sampled else "subjects",
+            "dashed: knots" * bool(knots),
+        )
     return figure
 
 

@@ -28,6 +28,7 @@ from jvtorch.report.methods import methods
 from jvtorch.report.names import Names
 from jvtorch.report.robustness import Robustness
 from jvtorch.report.withheld import Withheld
+from jvtorch.report.wording import listed
 from jvtorch.values.disclosure import LEAST_CELL
 from jvtorch.version import __version__
 
@@ -78,8 +79,8 @@ def _image(figure: Figure, description: str) -> str:
 def render(fit: Analysed, individuals: bool, labels: Mapping[str, str] | None, robustness: Robustness | None) -> str:
     """The page."""
     encoding = fit.result.blueprint.encoding
-    markers = ", ".join(names.marker for names in _each_marker(fit, labels))
-    outcomes = ", ".join(Names(encoding, labels, outcome=prefix[:-1]).outcome for prefix in fit.result.outcomes)
+    markers = listed([names.marker for names in _each_marker(fit, labels)])
+    outcomes = " or ".join(Names(encoding, labels, outcome=prefix[:-1]).outcome for prefix in fit.result.outcomes)
     title = escape(f"The variability of {markers}" + f", and {outcomes}" * bool(outcomes))
     parts = [f"<h1>{title}</h1>"]
     if individuals or fit.result.data.subjects - fit.result.data.without_visits >= LEAST_CELL:

@@ -37,7 +37,7 @@ def _after_fit(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> dic
         "fitted": jv.Fit.fitted,
         "comparators": jv.Fit.comparators,
         "to_arviz": jv.Fit.to_arviz,
-        "compare": lambda fit: jv.compare({"first": fit, "second": jv.Fit(fit.result, fit.cohort)}),
+        "compare": lambda fit: jv.compare({"first": fit, "second": jv.Fit(fit.result, fit.cohort, fit.model)}),
         "cross_validate": lambda _: model.cross_validate(visits, folds=5, method="svi", **QUIET),
         "power_sensitivity": lambda _: model.power_sensitivity(positive, powers=[0.5, 1], method="svi", **QUIET),
         "predict": lambda fit: fit.predict(visits),
@@ -62,7 +62,7 @@ def time_calls(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> pd.
     for method in ("ml", "svi", "hmc"):
         fit = meter(f"fit by {method}", partial(model.fit, visits, method=method, **QUIET))
     for name, call in _after_fit(model, visits, folder).items():
-        meter(name, partial(call, jv.Fit(fit.result, fit.cohort)))
+        meter(name, partial(call, jv.Fit(fit.result, fit.cohort, fit.model)))
     commands = {
         "command: fit by svi": [*write_config(folder / "model.toml", model, folder / "visits.csv"), "--method", "svi"],
         "command: --help": [sys.executable, "-m", "jvtorch", "--help"],

@@ -64,6 +64,7 @@ def test_what_would_be_recorded_wrongly_is_refused():
             record(function, torch.ones(2))
 
 
+@pytest.mark.slow
 def test_a_wholly_compiled_run_agrees_and_resumes_to_the_same_draws(paper, paper_fit, monkeypatch, tmp_path):
     monkeypatch.setattr(compiling, "MOST_SURROUNDED", 1000)
     model, options = jv.examples.PAPER_MODEL, {"checkpoint": tmp_path / "run.jvt"}

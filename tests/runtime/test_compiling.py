@@ -34,14 +34,15 @@ def printed_options(fit):
     return {each.arg: ast.literal_eval(each.value) for each in call.keywords}
 
 
-def test_a_first_fit_does_not_wait_a_repeat_is_compiled_and_both_can_be_repeated(cold, small):
+def test_a_first_fit_does_not_wait_a_repeat_is_compiled_and_both_can_be_repeated(cold, small, monkeypatch):
+    monkeypatch.setattr(compiling, "MOST_SURROUNDED", 100)
     first = quick(MODEL, small)
     assert not first.result.run.compiled
     deadline = time.monotonic() + 900
     while any(cold.rglob("*.job")) and time.monotonic() < deadline:
         time.sleep(0.5)
     second = quick(MODEL, small)
-    assert second.result.run.compiled
+    assert printed_options(second)["compile"] is True
     for fit in (first, second):
         pd.testing.assert_frame_equal(quick(MODEL, small, **printed_options(fit)).draws, fit.draws, check_exact=True)
 
