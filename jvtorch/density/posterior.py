@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, override
 
+import pyro
 import torch
 from torch import Tensor
 
-from jvtorch.density.pyro_models import collapsed_model
+from jvtorch.density.pyro_models import collapsed_model, flat_position
 from jvtorch.density.surround import Surround
 from jvtorch.integrals.checked import CheckedLikelihood
+from jvtorch.integrals.chunks import Precomputed
 from jvtorch.integrals.cohort_likelihood import CohortLikelihood
 from jvtorch.integrals.collapsed import CollapsedIntegrator
 from jvtorch.integrals.points.checked import PointsLikelihood
@@ -103,6 +105,15 @@ class Posterior(Density):
         if self._replayed is not None and batch is None:
             return self._replayed(position)
         return super().value_and_gradient(position, batch)
+
+    @override
+    def model(self, batch: int | None = None, report: bool = False) -> Tensor:
+        if self._replayed is None or batch is not None or report:
+            return super().model(batch, report)
+        position = flat_position(self.joint)  # so that SVI's steps replay a graph too
+        flat = position.reshape(-1, self.dimension)
+        pyro.factor("density", Precomputed.apply(self._replayed(flat), flat).reshape(position.shape[:-1]))
+        return position
 
     @override
     def kernel_results(self, coefficients: Any) -> Sequence[Tensor]:

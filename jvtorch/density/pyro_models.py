@@ -69,13 +69,17 @@ def full_model(
         pyro.factor(name, correction)
 
 
+def flat_position(joint: Joint) -> Tensor:
+    """The site `position`. Its masked normal adds nothing to the density, but gives Pyro a place to start."""
+    start = dist.Normal(joint.effects.basis.new_zeros(sum(joint.sizes)), 0.1).to_event(1).mask(False)
+    return pyro.sample("position", start)
+
+
 def collapsed_model(
     joint: Joint, prior: Prior, log_likelihood: Callable[[Tensor, Population], Tensor], report: bool
 ) -> Tensor:
     """The model with the subjects integrated out. It may run inside a plate of particles. Returns the position."""
-    # The masked normal adds nothing to the density. It gives Pyro's algorithms a place to start.
-    start = dist.Normal(joint.effects.basis.new_zeros(sum(joint.sizes)), 0.1).to_event(1).mask(False)
-    position = pyro.sample("position", start)
+    position = flat_position(joint)
     population, log_jacobian = joint.constrain(flat := position.reshape(-1, sum(joint.sizes)))
     pyro.factor("prior", (prior.log_density(population) + log_jacobian).reshape(position.shape[:-1]))
     if report:

@@ -1,6 +1,7 @@
 """What goes wrong with a GPU, faked so that it is tested without one."""
 
 import errno
+from functools import partial
 
 import filelock
 import pandas as pd
@@ -15,6 +16,7 @@ from jvtorch.density.posterior import Density, Posterior
 from jvtorch.examples import CASES, cohort
 from jvtorch.fitting import card
 from jvtorch.fitting.preparing import prepare
+from jvtorch.inference import svi
 from jvtorch.integrals import chunks, cohort_likelihood, shards
 from jvtorch.runtime import devices, replay
 from jvtorch.storage.resuming import exclusive
@@ -82,6 +84,18 @@ def test_the_samplers_shape_gets_a_graph_after_the_search_has_filled_the_slots(m
     for chains in [1] * 40 + [11] * 6 + [16] * 100 + [1, 2, 3] * 6:
         replayed(torch.zeros(chains))
     assert set(replayed.graphs) == {(1,), (16,)}
+
+
+def test_svi_replays_a_graph_and_takes_the_same_steps(small, monkeypatch):
+    def recorded(self):
+        self._replayed = replay.Replayed(partial(Density.value_and_gradient, self))
+        every.append(self._replayed)
+
+    every, expected = [], quick(MODEL, small, method="svi", draws=400).draws
+    monkeypatch.setattr(Posterior, "_record_afresh", recorded)
+    monkeypatch.setattr(replay.Replayed, "_record", lambda self, slot: self.function)
+    pd.testing.assert_frame_equal(quick(MODEL, small, method="svi", draws=400).draws, expected, rtol=1e-3, atol=1e-3)
+    assert (svi.PARTICLES, len(expected.columns) - 2) in every[-1].graphs
 
 
 @pytest.mark.parametrize("case", CASES)
