@@ -30,6 +30,7 @@ def shared():
 @pytest.fixture
 def hurried(monkeypatch):
     """Cut runs short, for tests of what goes in and comes out, not of the posterior."""
+    monkeypatch.setattr(compiling, "COMPILE_FROM", dict.fromkeys(compiling.COMPILE_FROM, math.inf))
     monkeypatch.setattr(sampler, "WINDOWS", (8,))
     monkeypatch.setattr(sampler, "LEAST_WINDOW", 6)
     monkeypatch.setattr(sampler, "FINAL_WINDOW", 2)

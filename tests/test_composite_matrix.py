@@ -69,7 +69,7 @@ def visits():
     )
 
 
-@pytest.mark.parametrize("method", ["hmc", "svi", "ml"])
+@pytest.mark.parametrize("method", ["hmc", "svi", pytest.param("ml", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MODELS)
 def test_every_call_works(name, method, visits, few_draws, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.setattr(hazard_nodes, "COUNTS", (6,))

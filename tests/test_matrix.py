@@ -91,7 +91,10 @@ def assert_finite(frame):
     assert np.isfinite(frame.select_dtypes("number")).all(axis=None), frame
 
 
-@pytest.mark.parametrize("method", ["hmc", "svi", "ml"])
+METHODS = ["hmc", pytest.param("svi", marks=pytest.mark.slow), "ml"]
+
+
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", MODELS)
 def test_every_call_works(name, method, few_draws, tmp_path):
     case, model = MODELS[name]

@@ -13,6 +13,7 @@ from scipy import stats
 import jvtorch as jv
 from jvtorch.analysis import arviz_export
 from jvtorch.analysis.spreadsheets import keyed, quoted
+from jvtorch.analysis.table import Table
 
 MIXED = jv.JointModel("id", "y ~ I(t / 10)", random_variance=False, time="t")
 
@@ -115,5 +116,5 @@ def test_keys_stay_exact_until_they_are_written(tmp_path):
 
 def test_ordinary_tables_are_left_as_they_are(small):
     table = by_ml(MIXED, small).fitted()
-    assert type(table) is pd.DataFrame
+    assert type(table) is Table
     pd.testing.assert_frame_equal(quoted(small), small)

@@ -46,7 +46,7 @@ def test_a_wide_file_and_a_subject_file(small, tmp_path, hurried, capsys):
     expected = jv.examples.PAPER_MODEL.fit(small, seed=1, progress=False).summary()
     pd.testing.assert_frame_equal(expected, pd.read_csv(tmp_path / "out/summary.csv", index_col=0))
     pd.testing.assert_frame_equal(jv.load(tmp_path / "out/fit.jvt").summary(), expected)
-    assert "Effects on the outcome" in (tmp_path / "out/report.html").read_text()
+    assert "Effects on w" in (tmp_path / "out/report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,9 @@ def test_bad_input_exits_with_2_and_no_traceback(config, message, small, tmp_pat
 
 def test_signals_and_time_limits_stop_a_run_that_then_resumes(paper, paper_fit, tmp_path, monkeypatch):
     paper.to_csv(tmp_path / "a.csv", index=False)
-    words = command(tmp_path, '[data]\npath = "a.csv"' + MODEL + "[fit]\ncheckpoint_every = 0.05", "--seed", "1")
+    words = command(
+        tmp_path, '[data]\npath = "a.csv"' + MODEL + "[fit]\ncheckpoint_every = 0.05\ncompile = 1", "--seed", "1"
+    )
     path = tmp_path / "out/checkpoint.jvt"
     assert main([*words, "--max-time", "0"]) == 4
     for number, status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 4)):

@@ -90,7 +90,8 @@ def shown(monkeypatch):
 
 
 def cells(text, variable):
-    """A variable's first row in the cohort table."""
+    """A variable's first row in the table of visits."""
+    text = text[text.index("The visits of") :]
     return re.findall("<td>(.*)</td>", re.search(rf">{variable}</th>.*?</tr>", text, re.DOTALL)[0])
 
 
@@ -132,7 +133,7 @@ def test_the_report_withholds_a_rare_reference_level_and_a_cell_that_one_subject
     visits = small[(small["t"] < 4) | (small["id"] < 8)].assign(site=lambda d: np.where(d["id"] < 2, "a", "b"))
     visits["age"] = visits["age"].mask(visits["id"] < 7)
     text = shown(by_ml(SIMPLE.replace(marker="y ~ t + site"), visits))[0]
-    assert [cell == "" for cell in cells(text[text.index("<h2>Data") :], "age")] == [False] * 4 + [True, False]
+    assert [cell == "" for cell in cells(text, "age")] == [False] * 4 + [True, False]
     assert re.findall(r"<th>(mean\[.*)</th>", text) == ["mean[t]"]
 
 

@@ -34,6 +34,7 @@ def printed_options(fit):
     return {each.arg: ast.literal_eval(each.value) for each in call.keywords}
 
 
+@pytest.mark.slow
 def test_a_first_fit_does_not_wait_a_repeat_is_compiled_and_both_can_be_repeated(cold, small, monkeypatch):
     monkeypatch.setattr(compiling, "MOST_SURROUNDED", 100)
     first = quick(MODEL, small)

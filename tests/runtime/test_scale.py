@@ -26,6 +26,7 @@ from jvtorch.runtime import devices, replay
 from jvtorch.runtime.threads import in_threads
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one_and_resume_with_another_count(tmp_path, monkeypatch):
     monkeypatch.setattr(jv.Fit, "report", lambda *arguments: None)
     model, data = CASES["delayed_entry"].model.replace(variance="t"), tmp_path / "visits.csv"
