@@ -51,7 +51,7 @@ def first_fit(scratch: Path) -> None:
 def robustness(scratch: Path) -> None:
     """On the paper's simulation, on all the cores, once a first call has left its kernels in the cache."""
     fit, meter = peers_model("paper_simulation").fit(jv.read(case_file("paper_simulation", scratch)), **QUIET), Meter()
-    fit.robustness(compile=True, progress=False)
+    fit.robustness(workers=1, progress=False)
     found = meter("robustness", partial(fit.robustness, progress=False))
     meter("the printed fit's quick checks", lambda: fit.failed_checks)
     show(f"{len(found.refits)} rival explanations; the target is a minute", meter.table()[["s"]])
