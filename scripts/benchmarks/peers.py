@@ -27,12 +27,12 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "paper_simulation": Case(150, 2, 1000, 5000),
-    "hrs_like": Case(300, 2, 600, 2000),
-    "heavy_tails": Case(30, 2, 600, 4000),
-    "paquid_ceiling": Case(30, 2, 600, 4000),
-    "pbc_competing": Case(30, 2, 600, 4000),
-    "pbc_three_markers": Case(15, 2, 600, 2000),
+    "paper_simulation": Case(150, 2, 500, 3000),
+    "hrs_like": Case(300, 2, 400, 1200),
+    "heavy_tails": Case(30, 2, 400, 2400),
+    "paquid_ceiling": Case(30, 2, 400, 2400),
+    "pbc_competing": Case(30, 2, 400, 2400),
+    "pbc_three_markers": Case(15, 2, 400, 1200),
 }
 OWN_RUNNERS = ("paper_simulation", "hrs_like")  # the rest take the NumPyro runner that made their references
 PEERS, FORMS = ("numpyro", "nutpie", "stan", "jags"), ("centred", "noncentred")
