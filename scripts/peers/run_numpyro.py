@@ -64,7 +64,8 @@ if __name__ == "__main__":
     data, chains, warmup, draws = arguments()
     began = time.process_time()
     settings = {"num_warmup": warmup, "num_samples": draws, "num_chains": chains, "chain_method": "sequential"}
-    sampler = MCMC(NUTS(model, init_strategy=start(data), dense_mass=[POPULATION]), progress_bar=False, **settings)
+    # With a bar it steps from Python. One compiled loop over a large cohort exhausts memory under JAX 0.12.
+    sampler = MCMC(NUTS(model, init_strategy=start(data), dense_mass=[POPULATION]), progress_bar=True, **settings)
     sampler.run(jax.random.PRNGKey(1), data, extra_fields=("~z.b", "~z.u"))
     kept = np.asarray(sampler.get_samples(True)["kept"])
     report(kept, time.process_time() - began, on_gpu=jax.default_backend() == "gpu")
