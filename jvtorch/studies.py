@@ -214,7 +214,7 @@ def _simulate_and_fit(plan: _Plan, size: int, number: int) -> dict[str, Any]:
     try:
         visits = model.simulate(design.reset_index(drop=True), plan.values, seed=int(random.integers(2**32)))
         # Many fits repay compiling, and no replicate may depend on what is cached.
-        options = {"compile": COMPILE_FROM[plan.options.get("method", Options.method)]} | plan.options
+        options: dict[str, Any] = {"compile": COMPILE_FROM[plan.options.get("method", Options.method)]} | plan.options
         fit = model.fit(visits, seed=int(random.integers(2**32)), progress=False, **options)
         tables = {"joint": fit.summary().rename(columns={"mean": "estimate"})}
         if plan.two_stage:

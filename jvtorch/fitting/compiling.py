@@ -5,7 +5,7 @@ adds the `Surround`.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -47,7 +47,7 @@ def settle_compiling(posterior: Density, position: Tensor, method: str) -> Choic
     likelihood = posterior.likelihood
     if not likelihood.compiled:
         return Choice(likelihood.compile_from)
-    coefficients = likelihood.model.coefficients(posterior.joint.constrain(position[None])[0])
+    coefficients: Any = likelihood.model.coefficients(posterior.joint.constrain(position[None])[0])
     missing = [each for each in own_shard(likelihood.chunks).kernels(coefficients) if not each.path.exists()]
     failure = next(filter(None, (each.failure for each in missing)), None)
     if missing:

@@ -41,7 +41,7 @@ def isolated() -> Iterator[None]:
 @contextmanager
 def _whole_products() -> Iterator[None]:
     """The caller may have let float32 products round to TF32 or bfloat16."""
-    settings = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    settings = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, overall = [each.fp32_precision for each in settings], "highest"
     with suppress(RuntimeError):  # raised once those have been set one by one
         overall = torch.get_float32_matmul_precision()
