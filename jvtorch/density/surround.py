@@ -13,9 +13,9 @@ from jvtorch.integrals.chunks import Precomputed
 from jvtorch.parameters.blocks import Population
 from jvtorch.runtime.compiled import Kernel
 from jvtorch.runtime.recording import record, run_program
+from jvtorch.runtime.replay import Pair
 from jvtorch.runtime.tensors import list_tensors, map_tensors
 
-type Pair = tuple[Tensor, Tensor]
 type Assemble = Callable[[Tensor, Callable[[Tensor, Population], Tensor]], Pair]  # see `Density.assemble`
 
 

@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 def asked_for(options: Options) -> Choice:
     """Before a look at the cache."""
     if options.compile is None:
-        return Choice(COMPILE_FROM[options.method], True)
+        return Choice(COMPILE_FROM[options.method])
     return Choice(math.inf if not options.compile else 0 if options.compile is True else options.compile)
 
 
