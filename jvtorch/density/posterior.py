@@ -13,9 +13,9 @@ from jvtorch.density.pyro_models import collapsed_model, flat_position
 from jvtorch.density.surround import Surround
 from jvtorch.integrals.checked import CheckedLikelihood
 from jvtorch.integrals.chunks import Precomputed
-from jvtorch.integrals.cohort_likelihood import CohortLikelihood
 from jvtorch.integrals.collapsed import CollapsedIntegrator
 from jvtorch.integrals.points.checked import PointsLikelihood
+from jvtorch.integrals.shards import own_shard
 from jvtorch.joint.prior import Prior
 from jvtorch.parameters.blocks import Population
 from jvtorch.runtime.replay import Replayed
@@ -31,6 +31,12 @@ class Density:
         self.likelihood, self.joint, self.device = likelihood, likelihood.model.joint, device
         self.prior, self.dimension, self.size = to_device(prior, device), sum(self.joint.sizes), likelihood.size
         self.surround: Surround | None = None
+        self._record_afresh()
+
+    def _record_afresh(self) -> None:
+        """Whenever the density changes other than in place."""
+        is_alone_on_gpu = self.device.type == "cuda" and own_shard(self.likelihood.chunks) is self.likelihood.chunks
+        self._replayed = Replayed(self._evaluate) if is_alone_on_gpu else None
 
     @property
     def batches(self) -> int:
@@ -46,6 +52,11 @@ class Density:
 
         This is `model`'s log density, without the cost of Pyro's handlers.
         """
+        return (
+            self._evaluate(position, batch) if self._replayed is None or batch is not None else self._replayed(position)
+        )
+
+    def _evaluate(self, position: Tensor, batch: int | None = None) -> tuple[Tensor, Tensor]:
         if self.surround is None or batch is not None or position.shape != self.surround.position.shape:
             return self.assemble(position, partial(self.log_likelihood, batch=batch))
         return self.surround.value_and_gradient(position, self.kernel_results(self.surround.coefficients(position)))
@@ -71,6 +82,11 @@ class Density:
     def model(self, batch: int | None = None, report: bool = False) -> Tensor:
         """The collapsed Pyro model. A minibatch's likelihood is scaled up to the whole cohort's."""
         assert self.prior is not None
+        if self._replayed is not None and batch is None and not report:  # so that SVI's steps replay a graph too
+            position = flat_position(self.joint)
+            flat = position.reshape(-1, self.dimension)
+            pyro.factor("density", Precomputed.apply(self._replayed(flat), flat).reshape(position.shape[:-1]))
+            return position
         scale = 1 if batch is None else self.batches
         return collapsed_model(
             self.joint, self.prior, lambda at, each: scale * self.log_likelihood(at, each, batch), report
@@ -94,26 +110,6 @@ class Posterior(Density):
         self, integrator: CollapsedIntegrator, prior: Prior | None, device: torch.device, **settings: Any
     ) -> None:
         super().__init__(CheckedLikelihood(integrator, device, prior is None, **settings), prior, device)
-        self._record_afresh()
-
-    def _record_afresh(self) -> None:
-        is_alone_on_gpu = self.device.type == "cuda" and type(self.likelihood.chunks) is CohortLikelihood
-        self._replayed = Replayed(super().value_and_gradient) if is_alone_on_gpu else None
-
-    @override
-    def value_and_gradient(self, position: Tensor, batch: int | None = None) -> tuple[Tensor, Tensor]:
-        if self._replayed is not None and batch is None:
-            return self._replayed(position)
-        return super().value_and_gradient(position, batch)
-
-    @override
-    def model(self, batch: int | None = None, report: bool = False) -> Tensor:
-        if self._replayed is None or batch is not None or report:
-            return super().model(batch, report)
-        position = flat_position(self.joint)  # so that SVI's steps replay a graph too
-        flat = position.reshape(-1, self.dimension)
-        pyro.factor("density", Precomputed.apply(self._replayed(flat), flat).reshape(position.shape[:-1]))
-        return position
 
     @override
     def kernel_results(self, coefficients: Any) -> Sequence[Tensor]:

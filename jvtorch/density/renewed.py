@@ -57,6 +57,7 @@ class PointsPosterior(Density):
 
     def _use(self, **changes: int) -> None:
         self.likelihood.use_rule(self.likelihood.rule._replace(**changes))  # type: ignore[arg-type]
+        self._record_afresh()
 
     @override
     def log_likelihood(self, position: Tensor, population: Population, batch: int | None) -> Tensor:
@@ -75,6 +76,7 @@ class PointsPosterior(Density):
         """Learn the sites at a position (dimension,)."""
         self.state.anchors.append(position.detach().clone())
         self.state.tilt = None
+        self._record_afresh()
         self.likelihood.chunks.learn_sites(self.likelihood.model.coefficients(self._population(position[None])))
 
     @torch.enable_grad()
@@ -155,11 +157,12 @@ class PointsPosterior(Density):
     def _start_renewing(self, counters: Tensor) -> None:
         self.likelihood.chunks.start_renewing(counters, self.state.seed)
         self._chains, self.state.tilt = torch.arange(len(counters), device=self.device), None
+        self._record_afresh()
 
     def of_chains(self, chains: Tensor) -> PointsPosterior:
         """See `Renewing`."""
         view = copy.copy(self)
-        view._chains = chains
+        view._chains, view._replayed = chains, None
         return view
 
     def adapt(self, position: Tensor, noise: Tensor) -> None:

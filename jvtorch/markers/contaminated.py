@@ -13,6 +13,7 @@ from jvtorch.markers.base import MarkerDistribution
 from jvtorch.markers.normal import LOG_TWO_PI
 from jvtorch.parameters.blocks import Labels, Parameter, Population, Support
 from jvtorch.parameters.normal_tail import log_normal_cdf
+from jvtorch.runtime.tensors import filled
 
 MOST_SHARE, LEAST_RATIO = 0.5, 2  # beyond these, strays could not be told from the rest
 USUAL_LOGIT, USUAL_EXCESS = -3.0, 6.0
@@ -44,7 +45,7 @@ class ContaminatedMarker(MarkerDistribution):
 
     @override
     def with_slopes(self, free: Tensor) -> tuple[Tensor, Tensor]:
-        logit, log_excess = (self.inside(free) + free.new_tensor([USUAL_LOGIT, math.log(USUAL_EXCESS)])).unbind(1)
+        logit, log_excess = (self.inside(free) + filled([USUAL_LOGIT, math.log(USUAL_EXCESS)], free)).unbind(1)
         values = torch.stack([SHARE.unlink(logit), RATIO.unlink(log_excess)], 1)
         return values, torch.stack([-2 * (logit / 2).cosh().log(), log_excess], 1)
 

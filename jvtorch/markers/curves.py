@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from jvtorch.parameters.blocks import FieldBlock, Population
+from jvtorch.runtime.tensors import filled
 
 
 class Reading(NamedTuple):
@@ -49,6 +50,10 @@ class RisingCurve(FieldBlock):
     def _at_anchors(self) -> Tensor:
         return self.integrals(torch.tensor([self.knots[each] for each in self.anchors], dtype=torch.float64))
 
+    @cached_property
+    def _spans(self) -> list[float]:
+        return self._at_anchors.diff(dim=0)[0].tolist()
+
     def bend(self, values: Tensor) -> Tensor:
         """`integrals` from the first anchor."""
         return self.integrals(values) - self._at_anchors[0]
@@ -60,7 +65,7 @@ class RisingCurve(FieldBlock):
 
     def slopes_at(self, free: Tensor) -> Tensor:
         """The same, from the free numbers."""
-        weights, spans = pad(free.cumsum(1), (1, 0)).exp(), self._at_anchors.diff(dim=0)[0].to(free.device)
+        weights, spans = pad(free.cumsum(1), (1, 0)).exp(), filled(self._spans, free)
         return weights * (spans.sum() / (weights @ spans))[:, None]
 
     def at(self, values: Tensor, slopes: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from jvtorch.parameters.normal_tail import tail_over_bell
+from jvtorch.runtime.tensors import filled
 
 # (weight, slope) of each normal CDF.
 MIXTURES = {
@@ -41,11 +42,7 @@ FARTHEST = {torch.float32: 11.0, torch.float64: 36.0}
 
 def _mixture(like: Tensor) -> Tensor:
     """The weights and the slopes, (2, terms, 1, ...)."""
-    rows = MIXTURES[like.dtype]
-    if like.device.type == "cpu":
-        table = like.new_tensor(rows)
-    else:  # a copy from the host would wait for the device
-        table = torch.stack([like.new_full((), number) for row in rows for number in row])
+    table = filled([number for row in MIXTURES[like.dtype] for number in row], like)
     return table.view(-1, 2).T.reshape(2, -1, *[1] * like.dim())
 
 

@@ -1,12 +1,11 @@
 """Compile a tensor function ahead of time, and keep the result on disk.
 
-`torch.compile` traces its function again in every process, which takes longer than most fits. An
-AOTInductor package loads in milliseconds and serves every size of data.
+`torch.compile` traces its function again in every process, which takes longer than most fits.
+A saved kernel needs no tracing, and serves every size of data.
 """
 
 import gc
 import hashlib
-import logging
 import os
 import platform
 import tempfile
@@ -21,14 +20,14 @@ from zipfile import BadZipFile
 import torch
 from platformdirs import user_cache_path
 from torch import Tensor
-lazy from torch._inductor import aoti_compile_and_package
 lazy from torch._subclasses import FakeTensorMode
 lazy from torch.fx.experimental.proxy_tensor import make_fx
 lazy from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from jvtorch.errors import first_line
-from jvtorch.runtime.packages import Package, load_package
+from jvtorch.runtime.packages import Package, load_package, save_package
 from jvtorch.runtime.tensors import list_tensors, map_tensors
+from jvtorch.runtime.triton_kernels import load_kernels, save_kernels
 
 type Function = Callable[..., Sequence[Tensor]]
 # Sizes to trace with: distinct, so that no two axes are taken for one, and typical, to guide the code generator.
@@ -36,15 +35,6 @@ EXAMPLE_SIZES = {"c": 8, "n": 1000, "k": 11, "p": 23, "r": 29, "m": 31, "z": 37,
 LENGTH_AXES = ["m", *map(chr, range(256, 320))]  # for arguments that have many lengths
 EXAMPLE_SIZES |= {"e": 19, "d": 43, "t": 7} | {axis: size for size, axis in enumerate(LENGTH_AXES[1:], 44)}
 MANY_SUBJECTS = 16_384  # on a GPU, sums over so many are split another way
-ALIGNMENT = 16  # bytes, which a GPU's kernel takes for granted
-OPTIONS = {
-    "cpp.enable_floating_point_contract_flag": "fast",
-    "cpp.threads": 1,
-    "cpp.vec_exp_u20": True,
-    "cpp.sqrt_without_errno": True,
-    "cpp.enable_tiling_heuristics": False,
-    "aot_inductor.precompile_headers": False,
-}
 
 _loaded: dict[tuple[Path, torch.device], Package] = {}
 
@@ -92,13 +82,14 @@ class Kernel(NamedTuple):
     def load(self, announce: Callable[[], None]) -> Function:
         """The compiled function. `announce` is called before a slow, uncached build."""
         if (key := (self.path, self.device)) not in _loaded:
+            load = load_kernels if self.device.type == "cuda" else load_package
             try:
-                _loaded[key] = load_package(*key)
-            except OSError, RuntimeError, BadZipFile:
+                _loaded[key] = load(self.path)
+            except OSError, RuntimeError, AssertionError, BadZipFile:
                 announce()
                 self.build()
-                _loaded[key] = load_package(*key)
-        run, ready = _loaded[key], _aligned if self.device.type == "cuda" else Tensor.contiguous
+                _loaded[key] = load(self.path)
+        run, ready = _loaded[key], Tensor.contiguous
         listed: dict[int, tuple[Any, list[Tensor]]] = {}
 
         def call(*values: Any) -> Sequence[Tensor]:
@@ -125,11 +116,6 @@ class Kernel(NamedTuple):
                 note.write_text(first_line(error))
             raise
         note.unlink(missing_ok=True)
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    is_ready = tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
-    return tensor if is_ready else tensor.clone(memory_format=torch.contiguous_format)
 
 
 @cache
@@ -169,18 +155,16 @@ def _build(kernel: Kernel) -> None:
         )
         for example, word in zip(examples, spelled, strict=True)
     ]
-    varying = [{index: torch.export.Dim.DYNAMIC for index, axis in enumerate(word) if axis != "."} for word in spelled]
-    # Trial compilations take seconds, and only AMX is too new for some compilers that can build torch's headers.
-    trust = {} if torch.cpu.get_capabilities().get("amx_tile") else {"cpp.vec_isa_ok": True}
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns on a CPU that CUDA is absent
     # Forking a card's generator would start CUDA, even for a fit on the CPU.
     own_random = torch.random.fork_rng([kernel.device] * (kernel.device.type == "cuda"))
     with warnings.catch_warnings(action="ignore"), own_random, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        # Export cannot see through autograd, so first record the backward pass as plain operations.
+        # The compiler cannot see through autograd, so first record the backward pass as plain operations.
         graph = make_fx(flat_function, tracing_mode="symbolic")(*symbolic)
         graph.graph.eliminate_dead_code()
         graph.recompile()
-        program = torch.export.export(graph, tuple(examples), dynamic_shapes=tuple(varying))
-        package = Path(scratch) / path.name
-        aoti_compile_and_package(program, package_path=str(package), inductor_configs=OPTIONS | trust)
-        package.replace(path)
+        draft = Path(scratch) / path.name
+        if kernel.device.type == "cuda":
+            save_kernels(graph, symbolic, draft)
+        else:
+            save_package(graph, examples, spelled, draft)
+        draft.replace(path)

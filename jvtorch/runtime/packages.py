@@ -1,33 +1,48 @@
-"""Load an AOTInductor package as a function of a list of tensors."""
+"""Compile for a CPU as an AOTInductor package, which loads in milliseconds."""
 
 import ctypes
+import logging
 import os
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p, py_object
 from pathlib import Path
 
 import torch
 from torch import Tensor
+lazy from torch._inductor import aoti_compile_and_package
 
 from jvtorch.runtime.threads import MOST_THREADS
 
 type Package = Callable[[list[Tensor]], list[Tensor]]
+OPTIONS = {
+    "cpp.enable_floating_point_contract_flag": "fast",
+    "cpp.threads": 1,
+    "cpp.vec_exp_u20": True,
+    "cpp.sqrt_without_errno": True,
+    "cpp.enable_tiling_heuristics": False,
+    "aot_inductor.precompile_headers": False,
+}
 
 _address = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 _capsule = ctypes.PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
 
 
-def load_package(path: Path, device: torch.device) -> Package:
+def save_package(graph: torch.fx.GraphModule, examples: Sequence[Tensor], axes: Sequence[str], path: Path) -> None:
+    """`axes` are those of `Kernel.of`."""
+    varying = [{index: torch.export.Dim.DYNAMIC for index, axis in enumerate(word) if axis != "."} for word in axes]
+    # Trial compilations take seconds, and only AMX is too new for some compilers that can build torch's headers.
+    trust = {} if torch.cpu.get_capabilities().get("amx_tile") else {"cpp.vec_isa_ok": True}
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns on a CPU that CUDA is absent
+    program = torch.export.export(graph, tuple(examples), dynamic_shapes=tuple(varying))
+    aoti_compile_and_package(program, package_path=str(path), inductor_configs=OPTIONS | trust)
+
+
+def load_package(path: Path) -> Package:
     """Raises OSError, RuntimeError or BadZipFile if it is absent or damaged."""
     with zipfile.ZipFile(path) as archive:
-        if device.type == "cpu":
-            return _Library(archive, path.parent)
-    # The public loader wraps this one, and first spends seconds importing the compiler.
-    loader = torch._C._aoti.AOTIModelPackageLoader
-    # Its single-threaded mode uses no CUDA events, which a CUDA graph could not record.
-    return loader(str(path), "model", True, 1, -1 if device.index is None else device.index).run
+        return _Library(archive, path.parent)
 
 
 class _Library:

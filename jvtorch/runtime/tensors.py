@@ -1,6 +1,6 @@
 """Walk the tensors inside nested tuples, named or not, and inside dataclasses that say so."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -35,3 +35,10 @@ def list_tensors(tree: object) -> list[Tensor]:
 def to_device[Tree](tree: Tree, device: torch.device | None) -> Tree:
     """Copy `tree` with its tensors on a device."""
     return map_tensors(lambda tensor: tensor.to(device), tree)
+
+
+def filled(numbers: Sequence[float], like: Tensor) -> Tensor:
+    """A short vector of constants. A GPU writes them itself, since a CUDA graph cannot record a copy from the host."""
+    if like.device.type == "cpu":
+        return like.new_tensor(numbers)
+    return torch.stack([like.new_full((), number) for number in numbers])

@@ -140,6 +140,9 @@ def test_a_gpu_renews_the_cpus_points(case):
     for device in (CPU, torch.device("cuda")):
         target = PointsPosterior(integrator, blueprint.prior(), device)
         target.centre_on(start.to(device))
-        target.renew(position.to(device))
-        found.append([each.cpu() for each in target.value_and_gradient(position.to(device))])
+        for _ in range(8):  # the last ones replay a graph, which must see the new points
+            target.renew(position.to(device))
+            last = target.value_and_gradient(position.to(device))
+        found.append([each.cpu() for each in last])
+    assert target._replayed.graphs
     torch.testing.assert_close(*found, rtol=1e-3, atol=0.1)

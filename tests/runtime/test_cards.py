@@ -1,7 +1,6 @@
 """What goes wrong with a GPU, faked so that it is tested without one."""
 
 import errno
-from functools import partial
 
 import filelock
 import pandas as pd
@@ -12,12 +11,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import jvtorch as jv
+from jvtorch.data.reading import read_cohort
 from jvtorch.density.posterior import Density, Posterior
-from jvtorch.examples import CASES, cohort
+from jvtorch.density.renewed import PointsPosterior, posterior_of
+from jvtorch.examples import CASES, MARKER_CASES, cohort
 from jvtorch.fitting import card
 from jvtorch.fitting.preparing import prepare
 from jvtorch.inference import svi
 from jvtorch.integrals import chunks, cohort_likelihood, shards
+from jvtorch.integrals.points.integrand import Sites
 from jvtorch.runtime import devices, replay
 from jvtorch.storage.resuming import exclusive
 
@@ -88,32 +90,41 @@ def test_the_samplers_shape_gets_a_graph_after_the_search_has_filled_the_slots(m
 
 def test_svi_replays_a_graph_and_takes_the_same_steps(small, monkeypatch):
     def recorded(self):
-        self._replayed = replay.Replayed(partial(Density.value_and_gradient, self))
+        self._replayed = replay.Replayed(self._evaluate)
         every.append(self._replayed)
 
     every, expected = [], quick(MODEL, small, method="svi", draws=400).draws
-    monkeypatch.setattr(Posterior, "_record_afresh", recorded)
+    monkeypatch.setattr(Density, "_record_afresh", recorded)
     monkeypatch.setattr(replay.Replayed, "_record", lambda self, slot: self.function)
     pd.testing.assert_frame_equal(quick(MODEL, small, method="svi", draws=400).draws, expected, rtol=1e-3, atol=1e-3)
     assert (svi.PARTICLES, len(expected.columns) - 2) in every[-1].graphs
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *MARKER_CASES, "competing"])
 def test_a_gradient_copies_nothing_from_the_host(case):
     """A CUDA graph cannot record such a copy."""
 
     class Watching(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
-            copies.extend(function for each in tensors if each.is_cpu and each.dim())
+            if any(each.is_meta for each in tensors) or options:
+                copies.extend(function for each in tensors if each.is_cpu and each.dim())
             return function(*arguments, **options or {})
 
     def new_tensor(self, *arguments, **options):
         copies.append(arguments)
         return plain(self, *arguments, **options)
 
-    blueprint, integrator, start = prepare(*encode(CASES[case].model, cohort(case, 40)))
-    target, position = Posterior(integrator, blueprint.prior(), torch.device("meta")), start[None].to("meta")
+    if case == "competing":
+        model, visits = jv.examples.PBC_MODEL, jv.examples.pbc_like(60, seed=1)
+    else:
+        model, visits = (CASES | MARKER_CASES)[case].model, cohort(case, 40)
+    blueprint, integrator, start = prepare(*read_cohort(model.specification, visits, None))
+    target, position = posterior_of(integrator, blueprint.prior(), torch.device("meta")), start[None].to("meta")
+    if isinstance(target, PointsPosterior):
+        for chunk in target.likelihood.chunks._chunks():
+            size = target.joint.layout.varying
+            chunk.sites = Sites(*(torch.ones(*[size] * axes, len(chunk.numbers), device="meta") for axes in (2, 1)))
     target.value_and_gradient(position)
     copies, plain = [], torch.Tensor.new_tensor
     with Watching(), pytest.MonkeyPatch.context() as patch:

@@ -76,10 +76,3 @@ def test_a_kernel_that_cannot_be_called_gives_way_to_the_plain_one(cold, small, 
     with pytest.warns(RuntimeWarning, match="renamed_in_a_later_torch"):
         found = quick(MODEL, small, compile=True)
     pd.testing.assert_frame_equal(quick(MODEL, small, **printed_options(found)).draws, found.draws)
-
-
-def test_a_gpus_inputs_are_aligned():
-    rows = torch.arange(6.0).view(2, 3)
-    assert compiled._aligned(rows) is rows
-    assert compiled._aligned(rows[1:]).data_ptr() % 16 == 0
-    assert compiled._aligned(rows[1:]).equal(rows[1:])

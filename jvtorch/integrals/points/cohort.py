@@ -167,7 +167,7 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
         self._seed = int(scramble(torch.tensor(seed)))
         for chunk in self._chunks():
             chunk.counters = counters.to(self.device)[:, chunk.numbers].long()
-            chunk.shifts = self._random(chunk, chunk.counters)[:, 1:]
+            chunk.shifts = self._random(chunk, chunk.counters)[:, 1:].contiguous()
 
     def renew(self, coefficients: PointCoefficients, renewal: int) -> None:
         """Offer every subject of every chain fresh points. It takes them by the ratio of its two estimates."""
@@ -186,10 +186,8 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
                 for each in (chunk.shifts, fresh)
             )
             taken = (threshold[:, 0].log() < new - old) | old.isnan()
-            chunk.shifts, chunk.counters = (
-                fresh.where(taken[:, None], chunk.shifts),
-                counter.where(taken, chunk.counters),
-            )
+            torch.where(taken[:, None], fresh, chunk.shifts, out=chunk.shifts)  # in place, where a CUDA graph reads
+            chunk.counters = counter.where(taken, chunk.counters)
 
         list(self._map(offer, self._chunks()))
 
