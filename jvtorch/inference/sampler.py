@@ -21,6 +21,7 @@ FINAL_WINDOW = 20  # iterations that tune only the step size
 FIRST_DRAWS = 250  # per chain, before the first look at convergence
 LEAST_TOTAL_DRAWS = 2000
 MAX_STEPS = 64
+OVERSHOOT = 1.08  # of a trajectory's length, which makes up for the rejections
 RETRIES = 3
 CHECKED_DRAWS = 10
 FIRST_STEP = 0.7
@@ -117,10 +118,22 @@ def _some(position: Tensor) -> Tensor:
     return flat[torch.linspace(0, len(flat) - 1, CHECKED_DRAWS, device=flat.device).long()]
 
 
+def _plan(state: SamplerState, generator: torch.Generator) -> tuple[float, int]:
+    """The size and the random number of a trajectory's steps.
+
+    Warm-up keeps to the size that it tunes. Later the steps divide the length evenly, since a turn that is too short
+    or too long leaves a chain about as far into the tails as it was.
+    """
+    (jitter, rounding), needed = uniform_noise(generator, 2).tolist(), state.length / state.step_size
+    if state.warming_up:
+        return state.step_size, min(MAX_STEPS, max(1, int(needed * (0.85 + 0.5 * jitter) + rounding)))
+    steps = max(1, int(needed + 0.3 + 0.5 * rounding))
+    return min(LARGEST_STEP, OVERSHOOT * state.length / steps), min(MAX_STEPS, steps)
+
+
 def _move(target: Target, state: SamplerState, generator: torch.Generator, retries: int) -> Transition:
-    """One transition, in a random number of steps whose mean covers the trajectory's length."""
-    jitter, rounding = uniform_noise(generator, 2).tolist()
-    steps = min(MAX_STEPS, max(1, int(state.length / state.step_size * (0.85 + 0.5 * jitter) + rounding)))
+    """One transition, after any renewal."""
+    step_size, steps = _plan(state, generator)
     state.gradients += steps
     dynamics = Dynamics(target, state.transport)
     if isinstance(target, Renewing):
@@ -129,7 +142,7 @@ def _move(target: Target, state: SamplerState, generator: torch.Generator, retri
         if state.phase == "adapting" and state.records:
             state.noise = state.noise + (state.point.gradient - before.gradient).square().mean(0).clamp(max=20) / 2
         state.gradients += 1
-    state.point, transition = dynamics.transition(state.point, state.step_size, steps, retries, generator)
+    state.point, transition = dynamics.transition(state.point, step_size, steps, retries, generator)
     return transition
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 lazy from torch._inductor import aoti_compile_and_package
+lazy from torch._inductor.cpp_builder import is_gcc
 
 from jvtorch.runtime.threads import MOST_THREADS
 
@@ -24,6 +25,9 @@ OPTIONS = {
     "cpp.enable_tiling_heuristics": False,
     "aot_inductor.precompile_headers": False,
 }
+# An eighth faster: logarithms to 3.5 units in the last place, not 1, and long chains of operations interleaved.
+FLAGS = [f"-DSleef_logf{width}_u10=Sleef_logf{width}_u35" for width in (8, 16)]
+GCC_FLAGS = ["-fschedule-insns", "-fsched-pressure"]
 
 _address = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 _capsule = ctypes.PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
@@ -36,7 +40,8 @@ def save_package(graph: torch.fx.GraphModule, examples: Sequence[Tensor], axes: 
     trust = {} if torch.cpu.get_capabilities().get("amx_tile") else {"cpp.vec_isa_ok": True}
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns on a CPU that CUDA is absent
     program = torch.export.export(graph, tuple(examples), dynamic_shapes=tuple(varying))
-    aoti_compile_and_package(program, package_path=str(path), inductor_configs=OPTIONS | trust)
+    flags = {"cpp.extra_cflags": FLAGS + GCC_FLAGS * is_gcc()}
+    aoti_compile_and_package(program, package_path=str(path), inductor_configs=OPTIONS | trust | flags)
 
 
 def load_package(path: Path) -> Package:

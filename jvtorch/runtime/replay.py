@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jvtorch.errors import first_line
+from jvtorch.runtime.tensors import agree
 
 type Pair = tuple[Tensor, Tensor]
 CALLS_BEFORE_RECORDING = 5  # of one shape: these warm the libraries up, and rare shapes are not worth the memory
@@ -31,9 +32,10 @@ class Replayed:
         if self.calls[shape] >= CALLS_BEFORE_RECORDING and not self.failed and self._make_room(shape):
             try:
                 replay = self._record(torch.zeros_like(argument))
-                torch.testing.assert_close(replay(argument), results, rtol=1e-5, atol=1e-3)
+                if not agree(replay(argument), results, 1e-5, 1e-3):
+                    raise RuntimeError("its results differ.")
                 self.graphs[shape] = replay
-            except (RuntimeError, AssertionError) as error:
+            except RuntimeError as error:
                 self.failed, message = (
                     True,
                     f"No CUDA graph could be recorded, so the fit is slower: {first_line(error)}",

@@ -42,3 +42,9 @@ def filled(numbers: Sequence[float], like: Tensor) -> Tensor:
     if like.device.type == "cpu":
         return like.new_tensor(numbers)
     return torch.stack([like.new_full((), number) for number in numbers])
+
+
+def agree(found: Sequence[Tensor], expected: Sequence[Tensor], relative: float, absolute: float) -> bool:
+    """Whether each pair is close. `torch.testing` takes most of a second to import what it needs."""
+    pairs = zip(found, expected, strict=True)
+    return all(one.allclose(other, relative, absolute, equal_nan=True) for one, other in pairs)
