@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jvtorch.inference.adaptation import adapt_transport
+from jvtorch.inference.adaptation import DRAWS_PER_DIMENSION, adapt_transport
 from jvtorch.inference.diagnostics import smooth_weights
 from jvtorch.inference.target import Target, normal_noise, uniform_noise
 from jvtorch.inference.transport import Transport
@@ -51,19 +51,27 @@ class _Weighed(NamedTuple):
         levels = (uniform_noise(generator, draws).argsort() + uniform_noise(generator, 1)) / draws
         return torch.searchsorted(self.weights.cumsum(0), levels).clamp(max=len(self.weights) - 1)
 
+    def refit(self, guide: Transport, generator: torch.Generator) -> Transport:
+        chosen = self.resample(len(self.weights), generator)
+        return adapt_transport(guide, self.position[chosen, None], self.gradient[chosen, None], True).transport
+
 
 @torch.no_grad()
 def draw_approximation(target: Target, guide: Transport, draws: int, generator: torch.Generator) -> Approximation:
     """A guide is too narrow where the posterior is skewed, so its proposals are resampled, after a refit if need be.
 
-    A large cohort's guide is first glanced at, and gives its own draws if it is clearly good.
+    A large cohort's guide is first glanced at, and once more after a refit. It gives its own draws if it is clearly good.
     """
     count, least = max(LEAST_ROUND, ROUND_PER_DIMENSION * target.dimension), 3 * target.dimension
-    if draws * target.size > GLANCE_FROM:
+    for may_refit in (True, False) if draws * target.size > GLANCE_FROM else ():
         rounds = _rounds(target, guide, GLANCE, False, generator)
         glance = _until(rounds, lambda found: found.is_clear or found.share < EVEN_SHARE, count)
         if glance.is_clear and glance.share > EVEN_SHARE:
             return Approximation(guide.forward(normal_noise(generator, draws, target.dimension))[0], glance.pareto_k)
+        if may_refit:  # minibatches leave noise in the guide, which the whole cohort's gradients take out
+            enough = DRAWS_PER_DIMENSION * target.dimension
+            glance = glance if len(glance.weights) >= enough else _until(rounds, lambda _: False, enough)
+            guide = glance.refit(guide, generator) if glance.effective_size > least else guide
 
     def is_enough(found: _Weighed) -> bool:
         return found.is_clear and found.effective_size > draws / DRAWS_PER_EFFECTIVE
@@ -72,8 +80,7 @@ def draw_approximation(target: Target, guide: Transport, draws: int, generator: 
     found = _until(rounds, lambda found: found.effective_size > least, 2 * count)
     for most in (draws // 2, draws // 2, draws):
         if found.effective_size > least and found.share < FAIR_SHARE:
-            chosen = found.resample(len(found.weights), generator)
-            guide = adapt_transport(guide, found.position[chosen, None], found.gradient[chosen, None], True).transport
+            guide = found.refit(guide, generator)
             rounds = _rounds(target, guide, count, True, generator)
         if is_enough(found := _until(rounds, is_enough, most)):
             break

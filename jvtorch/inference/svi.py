@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.infer import SVI, Trace_ELBO
-from pyro.optim import ClippedAdam
+from pyro.infer import Trace_ELBO
 from torch import Tensor
+from torch.optim.adam import adam
 
 from jvtorch.inference.target import Gaussian, Target, normal_noise, uniform_noise
 from jvtorch.inference.transport import Transport, make_bends, unbent_weights
@@ -21,6 +22,15 @@ STAGE_STEPS = 20
 MAX_STAGES = 80
 FIRST_RATE, LAST_RATE, CLOSE_RATE = 0.12, 0.04, 0.005
 CLOSE_DIVERGENCE = 0.3
+CLIP = 10.0 * PARTICLES
+ADAM: dict[str, Any] = {
+    "beta1": 0.8,
+    "beta2": 0.95,
+    "eps": 1e-8,
+    "weight_decay": 0,
+    "amsgrad": False,
+    "maximize": False,
+}
 TOLERANCE = 0.15  # the most that a stage may move any mean, in SDs, or any log SD
 
 
@@ -122,19 +132,21 @@ def _stage(target: Target, state: VariationalState, corrections: Tensor | None, 
                 pyro.factor("control_variate", (position - state.start.centre) @ corrections[batch])
 
     def guide(noise: Tensor, batch: int | None) -> None:
-        weights = pyro.param("weights", state.weights.clone()).clone()
-        weights.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))  # from a particle that overflowed
         with pyro.plate("particles", PARTICLES):
             pyro.sample("position", Guide(_transport(state.start, weights), noise))
 
-    total = torch.zeros_like(state.weights)
-    optimiser = ClippedAdam({"lr": state.rate, "betas": (0.8, 0.95), "clip_norm": 10.0 * PARTICLES})
-    with pyro.get_param_store().scope(), pyro.validation_enabled(False), torch.enable_grad():
-        svi = SVI(model, guide, optimiser, Trace_ELBO())
-        for step in range(STAGE_STEPS):
-            half = normal_noise(generator, PARTICLES // 2, target.dimension)
-            batch = None if corrections is None else int(uniform_noise(generator, 1) * target.batches)
-            svi.step(torch.cat([half, -half]), batch)
-            if step >= STAGE_STEPS // 2:
-                total += pyro.param("weights").detach()
+    weights, (total, mean, square) = state.weights.clone(), state.weights.new_zeros(3, len(state.weights))
+    steps, loss = torch.zeros(()), Trace_ELBO().differentiable_loss
+    for step in range(STAGE_STEPS):
+        half = normal_noise(generator, PARTICLES // 2, target.dimension)
+        batch = None if corrections is None else int(uniform_noise(generator, 1) * target.batches)
+        with pyro.validation_enabled(False), torch.enable_grad():
+            weights.requires_grad_()
+            (gradient,) = torch.autograd.grad(loss(model, guide, torch.cat([half, -half]), batch), weights)
+        gradient = gradient.nan_to_num(0, 0, 0).clamp(-CLIP, CLIP)  # a particle may have overflowed
+        weights = weights.detach()
+        # An optimiser object would first spend over a second importing torch's compiler.
+        adam([weights], [gradient], [mean], [square], [], [steps], foreach=False, lr=state.rate, **ADAM)
+        if step >= STAGE_STEPS // 2:
+            total += weights
     return total / (STAGE_STEPS - STAGE_STEPS // 2)
