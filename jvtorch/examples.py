@@ -164,7 +164,7 @@ def pbc_like(subjects: int = 500, seed: int = 0) -> pd.DataFrame:
     )
     visits = PBC_MODEL.simulate(design[design["year"] < design["years"]], PBC_VALUES, seed=seed).dropna()
     return (
-        visits.assign(years=np.ceil(1000 * visits["years"]) / 1000)
+        visits.assign(years=np.ceil(1000 * visits["years"]) / 1000, bili=visits["bili"].clip(lower=1e-4))
         .round({"bili": 4, "albumin": 2})
         .astype({"status": int})
     )

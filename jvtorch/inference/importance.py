@@ -60,7 +60,7 @@ class _Weighed(NamedTuple):
 def draw_approximation(target: Target, guide: Transport, draws: int, generator: torch.Generator) -> Approximation:
     """A guide is too narrow where the posterior is skewed, so its proposals are resampled, after a refit if need be.
 
-    A large cohort's guide is first glanced at, and once more after a refit. It gives its own draws if it is clearly good.
+    A large cohort's guide gives its own draws if a glance shows it to be clearly good, before or after one refit.
     """
     count, least = max(LEAST_ROUND, ROUND_PER_DIMENSION * target.dimension), 3 * target.dimension
     for may_refit in (True, False) if draws * target.size > GLANCE_FROM else ():

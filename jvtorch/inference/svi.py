@@ -23,14 +23,8 @@ MAX_STAGES = 80
 FIRST_RATE, LAST_RATE, CLOSE_RATE = 0.12, 0.04, 0.005
 CLOSE_DIVERGENCE = 0.3
 CLIP = 10.0 * PARTICLES
-ADAM: dict[str, Any] = {
-    "beta1": 0.8,
-    "beta2": 0.95,
-    "eps": 1e-8,
-    "weight_decay": 0,
-    "amsgrad": False,
-    "maximize": False,
-}
+ADAM: dict[str, Any] = {"beta1": 0.8, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0}
+ADAM |= dict.fromkeys(("amsgrad", "maximize", "foreach"), False)
 TOLERANCE = 0.15  # the most that a stage may move any mean, in SDs, or any log SD
 
 
@@ -146,7 +140,7 @@ def _stage(target: Target, state: VariationalState, corrections: Tensor | None, 
         gradient = gradient.nan_to_num(0, 0, 0).clamp(-CLIP, CLIP)  # a particle may have overflowed
         weights = weights.detach()
         # An optimiser object would first spend over a second importing torch's compiler.
-        adam([weights], [gradient], [mean], [square], [], [steps], foreach=False, lr=state.rate, **ADAM)
+        adam([weights], [gradient], [mean], [square], [], [steps], lr=state.rate, **ADAM)
         if step >= STAGE_STEPS // 2:
             total += weights
     return total / (STAGE_STEPS - STAGE_STEPS // 2)

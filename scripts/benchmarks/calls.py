@@ -31,7 +31,7 @@ def _after_fit(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> dic
         "subject_effects": jv.Fit.subject_effects,
         "check": jv.Fit.check,
         "effects": jv.Fit.effects,
-        "contrast": lambda fit: fit.contrast({"level": (1, 0)}),
+        "contrast": lambda fit: fit.contrast({"sd": (2, 1)}),
         "print": str,
         "methods": jv.Fit.methods,
         "fitted": jv.Fit.fitted,
@@ -40,6 +40,7 @@ def _after_fit(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> dic
         "compare": lambda fit: jv.compare({"first": fit, "second": jv.Fit(fit.result, fit.cohort, fit.model)}),
         "cross_validate": lambda _: model.cross_validate(visits, folds=5, method="svi", **QUIET),
         "power_sensitivity": lambda _: model.power_sensitivity(positive, powers=[0.5, 1], method="svi", **QUIET),
+        "robustness": lambda fit: fit.robustness(progress=False),
         "predict": lambda fit: fit.predict(visits),
         "loo": jv.Fit.loo,
         "simulate": lambda fit: fit.simulate(visits),
@@ -63,8 +64,10 @@ def time_calls(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> pd.
         fit = meter(f"fit by {method}", partial(model.fit, visits, method=method, **QUIET))
     for name, call in _after_fit(model, visits, folder).items():
         meter(name, partial(call, jv.Fit(fit.result, fit.cohort, fit.model)))
+    command = [*write_config(folder / "model.toml", model, folder / "visits.csv"), "--method", "svi"]
     commands = {
-        "command: fit by svi": [*write_config(folder / "model.toml", model, folder / "visits.csv"), "--method", "svi"],
+        "command: fit by svi": command,
+        "command: again, with --robustness": [*command, "--robustness"],
         "command: --help": [sys.executable, "-m", "jvtorch", "--help"],
         "import": [sys.executable, "-c", "from jvtorch import JointModel"],
     }

@@ -1,5 +1,6 @@
 """What the benchmarks share: models, cohorts, fresh processes and meters."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -69,6 +70,7 @@ def peak_megabytes(reset: bool = False) -> float:
     if not Path("/proc/self/clear_refs").exists():
         return float("nan")
     if reset:
+        ctypes.CDLL(None).malloc_trim(0)  # or a call could reuse freed memory unseen
         Path("/proc/self/clear_refs").write_text("5")
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
