@@ -36,7 +36,7 @@ LENGTH_AXES = ["m", *map(chr, range(256, 320))]  # for arguments that have many 
 EXAMPLE_SIZES |= {"e": 19, "d": 43, "t": 7} | {axis: size for size, axis in enumerate(LENGTH_AXES[1:], 44)}
 MANY_SUBJECTS = 16_384  # on a GPU, sums over so many are split another way
 
-_loaded: dict[tuple[Path, torch.device], Package] = {}
+_loaded: dict[Path, Package] = {}
 
 
 def cache_directory() -> Path:
@@ -81,15 +81,15 @@ class Kernel(NamedTuple):
 
     def load(self, announce: Callable[[], None]) -> Function:
         """The compiled function. `announce` is called before a slow, uncached build."""
-        if (key := (self.path, self.device)) not in _loaded:
+        if (path := self.path) not in _loaded:
             load = load_kernels if self.device.type == "cuda" else load_package
             try:
-                _loaded[key] = load(self.path)
+                _loaded[path] = load(path)
             except OSError, RuntimeError, AssertionError, BadZipFile:
                 announce()
                 self.build()
-                _loaded[key] = load(self.path)
-        run, ready = _loaded[key], Tensor.contiguous
+                _loaded[path] = load(path)
+        run, ready = _loaded[path], Tensor.contiguous
         listed: dict[int, tuple[Any, list[Tensor]]] = {}
 
         def call(*values: Any) -> Sequence[Tensor]:
@@ -124,7 +124,8 @@ def _platform(device: torch.device) -> tuple[str | None, ...]:
     # The whole package, so that no list of files can fall out of step with what a kernel calls.
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities()
-    return hashlib.sha256(source).hexdigest(), torch.__version__, platform.system(), repr(hardware)
+    # A GPU's kernel names the card that it runs on.
+    return hashlib.sha256(source).hexdigest(), torch.__version__, platform.system(), repr((hardware, device))
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def time_calls(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> pd.
     for method in ("ml", "svi", "hmc"):
         fit = meter(f"fit by {method}", partial(model.fit, visits, method=method, **QUIET))
     for name, call in _after_fit(model, visits, folder).items():
-        meter(name, partial(call, jv.Fit(fit.result, fit.cohort, fit.model)))
+        meter(name, partial(call, jv.Fit(fit.result, fit.cohort, fit.model, (visits, None))))
     command = [*write_config(folder / "model.toml", model, folder / "visits.csv"), "--method", "svi"]
     commands = {
         "command: fit by svi": command,

@@ -151,3 +151,29 @@ def test_diagnostics_see_autocorrelation_and_stuck_chains_in_any_units():
     found = chain_diagnostics(draws * 1e-20)
     np.testing.assert_allclose(found["ess_bulk"][:2], [16_000, 4000], rtol=0.15)
     assert found["r_hat"][0] < 1.003 < 1.05 < found["r_hat"][2]
+
+
+def test_a_normal_target_takes_one_gradient_for_an_independent_draw_in_the_tails_too():
+    target, random = Toy(6, lambda x: -0.5 * x.square().sum(1)), generator()
+    state = start_sampler(target, find_modes(target, torch.ones(6, dtype=torch.float64)), 8, random)
+    for _ in run_sampler(target, state, random, torch.Tensor.numpy, 4, 4):
+        pass
+    state.step_size, state.length, state.records, state.gradients = 1.3, math.pi / 2, [], 0
+    for _ in run_sampler(target, state, random, torch.Tensor.numpy, 500, 500):
+        pass
+    assert state.gradients < 1.05 * 500
+    assert chain_diagnostics(state.kept()[0].numpy())["ess_tail"].min() > 0.7 * 8 * 500
+
+
+def test_a_large_cohorts_poor_guide_is_refitted_from_a_glance():
+    def log_density(x):
+        calls.append(len(x))
+        return -0.5 * x.square().sum(1)
+
+    calls, target = [], Toy(10, log_density)
+    target.size = 10**6
+    poor = Gaussian(torch.full((10,), 0.25, dtype=torch.float64), torch.eye(10, dtype=torch.float64))
+    draws, _ = draw_approximation(target, Transport(poor), 4000, generator())
+    assert sum(calls) <= 300
+    np.testing.assert_allclose(draws.mean(0), 0, atol=0.06)
+    np.testing.assert_allclose(draws.std(0), 1, atol=0.05)

@@ -1,10 +1,12 @@
 """When a fit waits for its kernel, and what it leaves to the background."""
 
 import ast
+import ctypes
 import pickle
 import re
 import subprocess
 import time
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -13,7 +15,7 @@ from helpers import quick
 
 import jvtorch as jv
 from jvtorch.fitting import compiling
-from jvtorch.runtime import background, compiled
+from jvtorch.runtime import background, compiled, triton_kernels
 from jvtorch.runtime.tensors import list_tensors
 
 MODEL = jv.JointModel("id", "y ~ t", time="t")
@@ -76,3 +78,37 @@ def test_a_kernel_that_cannot_be_called_gives_way_to_the_plain_one(cold, small, 
     with pytest.warns(RuntimeWarning, match="renamed_in_a_later_torch"):
         found = quick(MODEL, small, compile=True)
     pd.testing.assert_frame_equal(quick(MODEL, small, **printed_options(found)).draws, found.draws)
+
+
+def inner(left, right):
+    return [(left * right).sum(1)]
+
+
+@pytest.mark.slow
+def test_a_build_starts_no_card_and_its_kernel_runs_from_the_cache_folder(cold, monkeypatch):
+    """An old driver fails on starting, and a cluster's temporary folder may forbid running code."""
+    opened, plain = [], ctypes.CDLL
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", None)
+    monkeypatch.setattr(ctypes, "CDLL", lambda path, *more, **named: opened.append(path) or plain(path, *more, **named))
+    values = torch.arange(6.0).view(2, 3)
+    function = compiled.Kernel.of(inner, (values, values), ["cn", "cn"]).load(lambda: None)
+    assert function(values, values + 1)[0].tolist() == [8, 62]
+    assert Path(opened[-1]).is_relative_to(cold)
+
+
+@pytest.mark.slow
+def test_the_gpus_way_of_compiling_serves_other_sizes(tmp_path, monkeypatch, small):
+    """On the CPU, where the same calls of torch's write C++ in place of Triton."""
+
+    def save(graph, examples, axes, path):
+        fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+        triton_kernels.save_kernels(graph, fakes, path)
+
+    monkeypatch.setenv("JVTORCH_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiled, "save_package", save)
+    monkeypatch.setattr(compiled, "load_package", triton_kernels.load_kernels)
+    model = jv.JointModel("id", "y ~ t", random="t", outcome="w ~ b0 + variance", family="probit")
+    found, expected = (quick(model, small, method="ml", compile=each) for each in (True, False))
+    assert found.result.run.compiled
+    pd.testing.assert_frame_equal(found.summary(), expected.summary(), rtol=1e-3, atol=1e-3)
