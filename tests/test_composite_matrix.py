@@ -8,7 +8,8 @@ from helpers import quick
 from test_matrix import assert_finite, few_draws  # noqa: F401
 
 import jvtorch as jv
-from jvtorch.fitting import hazard_nodes
+from jvtorch.analysis.checks import predictive
+from jvtorch.fitting import hazard_nodes, timelines
 
 TWO = {"y": "y ~ t", "x": "log(x) ~ t + z"}
 CAUSES = {"a": "Surv(end, status == 1) ~ value(y) + log_variance", "b": "Surv(end, status == 2) ~ slope(y) + z"}
@@ -112,3 +113,17 @@ def test_every_call_works(name, method, visits, few_draws, tmp_path, monkeypatch
     for individuals in (False, True):
         fit.report(tmp_path / "report.html", individuals=individuals)
     assert "Covariance within a subject" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["entry, strata, a changing covariate", "interval"])
+def test_events_are_the_same_when_drawn_a_block_of_subjects_at_a_time(name, visits, hurried, monkeypatch):
+    def drawn():
+        fresh = jv.Fit(fit.result, fit.cohort, fit.model)
+        return fresh.simulate(visits, seed=1), fresh.check()
+
+    monkeypatch.setattr(predictive, "REPLICATES", 12)
+    fit = quick(jv.JointModel("id", "y ~ t", time="t").replace(**MODELS[name]), visits, draws=8)
+    whole = drawn()
+    monkeypatch.setattr(timelines, "BLOCK_SUBJECTS", 9)
+    for found, expected in zip(drawn(), whole, strict=True):
+        pd.testing.assert_frame_equal(found, expected, rtol=1e-6)

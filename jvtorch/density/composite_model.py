@@ -1,6 +1,6 @@
 """The subjects' sites in the full Pyro model of several markers or outcomes, or of a hazard that moves."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import pyro
@@ -24,7 +24,7 @@ class Competing(Protocol):
     first: Observations
 
     @property
-    def cells(self) -> Timeline | None: ...  # noqa: D102
+    def cells(self) -> Iterable[Timeline]: ...  # noqa: D102
     def follow_up(self, first: Observations, count: int) -> FollowUp[Timeline]: ...  # noqa: D102
 
 

@@ -1,7 +1,7 @@
 """What a cohort's hazards read at their nodes: in the user's units, and as the points take it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import cast
 
@@ -28,6 +28,7 @@ INSTANT = 1e-6  # of the median follow-up
 LEAST_AVERAGED, MOST_AVERAGED = 12, 48  # times that an average is taken over
 AVERAGE_BLOCK = 20_000  # nodes
 CELLS = 32  # in which to draw an event
+BLOCK_SUBJECTS, KEPT_BLOCKS = 25_000, 4
 
 
 class Timelines:
@@ -49,7 +50,7 @@ class Timelines:
         self.instant = INSTANT * self.families[0].horizon
         self._kept: dict[object, FollowUp[Timeline]] = {}
 
-    def between(self, start: Tensor, end: Tensor, count: int = CELLS) -> Timeline | None:
+    def between(self, start: Tensor, end: Tensor, count: int) -> Timeline | None:
         """With about `count` nodes in each subject's span (subjects,), if any has one."""
         low, high = (each.where(self.first.known, 0).numpy() for each in (start, end))
         nodes = place_nodes(low, high, self.cuts, self.shape, count)
@@ -68,9 +69,9 @@ class Timelines:
         return found
 
     @cached_property
-    def cells(self) -> Timeline | None:
-        """All of follow-up, finely enough to draw an event in."""
-        return self.between(self.first.entry, self.first.time)
+    def cells(self) -> Cells:
+        """Of all of follow-up."""
+        return Cells(self, self.first.entry, self.first.time)
 
     def follow_up(self, first: Observations, count: int) -> FollowUp[Timeline]:
         """For these `first_events`. The last one is kept, since a sampler asks for it again and again."""
@@ -154,6 +155,29 @@ class Timelines:
         counts = timeline.owner.bincount(minlength=len(self.first.time))
         rows = Stretch(courses, tuple(hazards), (timeline.weight / timeline.time).log().clamp(min=LOG_NOTHING / 4))
         return Span(rows, counts.cumsum(0) - counts, counts)
+
+
+class Cells:
+    """Each subject's span (subjects,), cut finely enough to draw an event in.
+
+    They take about 25 kB a subject while they are made, so they come a block at a time, and only a few are kept.
+    """
+
+    def __init__(self, timelines: Timelines, start: Tensor, end: Tensor) -> None:
+        self.timelines, self.start, self.end, self._kept = timelines, start, end, dict[int, Timeline | None]()
+
+    def __bool__(self) -> bool:
+        return bool((self.timelines.first.known & (self.start < self.end)).any())
+
+    def __iter__(self) -> Iterator[Timeline]:
+        blocks = torch.arange(len(self.start)) // BLOCK_SUBJECTS
+        for block in range(math.ceil(len(blocks) / BLOCK_SUBJECTS)):
+            start, end = (each.where(blocks == block, 0) for each in (self.start, self.end))
+            found = self._kept[block] if block in self._kept else self.timelines.between(start, end, CELLS)
+            if block < KEPT_BLOCKS:
+                self._kept[block] = found
+            if found:
+                yield found
 
 
 def _where_complete[Arrays](function: Callable[[pd.DataFrame], Arrays], rows: pd.DataFrame) -> Arrays:

@@ -1,5 +1,6 @@
 """Hazards that move, stated in the user's units. The Pyro model, the simulator and the checks all use this form."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -91,12 +92,20 @@ class Hazards(NamedTuple):
             value = value + (-(-self.cumulative(parts.unseen).where(is_unseen, torch.inf)).expm1()).log()
         return value
 
-    def draw(self, cells: Timeline, planned: Observations, is_certain: bool = False) -> Observations:
+    def draw(self, cells: Iterable[Timeline], planned: Observations, is_certain: bool = False) -> Observations:
         """`first_events` of subjects who have reached their cells. If `is_certain`, given one within them."""
+        level, choice = torch.rand(2, len(planned.time), dtype=torch.float64)
+        for block in cells:
+            planned = self._with_events(block, planned, level, choice, is_certain)
+        return planned._replace(unseen=torch.zeros_like(planned.time))
+
+    def _with_events(
+        self, cells: Timeline, planned: Observations, level: Tensor, choice: Tensor, is_certain: bool
+    ) -> Observations:
         masses = (self.log_hazards(cells).exp() * cells.weight[:, None]).nan_to_num(0).clamp(max=MOST_MASS)
         edges, subjects = pad(masses.sum(1).cumsum(0), (1, 0)), torch.arange(len(planned.time))
         first, stop = (torch.searchsorted(cells.owner, subjects, side=side) for side in ("left", "right"))
-        whole, (level, choice) = edges[stop] - edges[first], torch.rand(2, len(subjects), dtype=torch.float64)
+        whole = edges[stop] - edges[first]
         reached = -(level * (-whole).expm1() if is_certain else -level).log1p()
         happened = reached < whole
         node = (torch.searchsorted(edges, edges[first] + reached, right=True) - 1).minimum(stop - 1)[happened]
@@ -104,4 +113,4 @@ class Hazards(NamedTuple):
         time = cells.start[node].lerp(cells.end[node], share.nan_to_num(1).clamp(1e-9, 1))
         cause = 1 + (masses[node].cumsum(1)[:, :-1] < choice[happened, None] * masses[node].sum(1, True)).sum(1)
         value, time = planned.value.index_put((happened,), cause.double()), planned.time.index_put((happened,), time)
-        return planned._replace(value=value, time=time, unseen=torch.zeros_like(time))
+        return planned._replace(value=value, time=time)

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from jvtorch.fitting.composite import AnyBlueprint, CompositeBlueprint
-from jvtorch.fitting.timelines import Timelines
+from jvtorch.fitting.timelines import Cells, Timelines
 from jvtorch.joint.timeline import Hazards
 from jvtorch.outcomes.base import Family
 from jvtorch.outcomes.checks import Check, Fitted
@@ -66,15 +66,14 @@ class _MovingChecks:
 
     def __init__(self, timelines: Timelines, random: np.random.Generator) -> None:
         self.timelines, self.random, self.count, first = timelines, random, 0, timelines.first
-        self.entry, self.unseen = timelines.at_entry(), timelines.between(first.time - first.unseen, first.time)
+        self.entry, self.unseen = timelines.at_entry(), Cells(timelines, first.time - first.unseen, first.time)
 
     def compare(self, hazards: Hazards) -> Compared:
         timelines, first, found = self.timelines, self.timelines.first, {}
         if self.count % REPLANNED_EVERY == 0:
             self.planned = as_planned(first, self.random)
-            self.cells = timelines.between(first.entry, self.planned.time)
+            self.cells = Cells(timelines, first.entry, self.planned.time)
         self.count += 1
-        assert self.cells is not None
         data = hazards.draw(self.unseen, first, is_certain=True) if self.unseen else first
         each_way = (by_cause(each, timelines.seen) for each in (first, data, hazards.draw(self.cells, self.planned)))
         parts = timelines.causes, hazards.designs(self.entry), self.entry.known.T, *each_way

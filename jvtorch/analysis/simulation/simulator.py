@@ -19,6 +19,7 @@ from jvtorch.errors import InputError
 from jvtorch.fitting.blueprint import Blueprint
 from jvtorch.fitting.composite import AnyBlueprint, CompositeBlueprint
 from jvtorch.fitting.options import require_count
+from jvtorch.fitting.timelines import Cells
 from jvtorch.joint.composite import Joint
 from jvtorch.joint.timeline import Hazards
 from jvtorch.markers.reduction import length_blocks
@@ -109,7 +110,7 @@ class CompositeSimulator:
                 seen[place] = planned
         self.cohort = cohort.with_observations(seen)
         self.outcomes = blueprint.outcomes(self.cohort)
-        spans = (each.between(0 * each.first.entry, each.first.entry) for each in blueprint.timelines(self.cohort))
+        spans = (Cells(each, 0 * each.first.entry, each.first.entry) for each in blueprint.timelines(self.cohort))
         self.before = list(filter(None, spans))
 
     def draw(self, population: Population) -> tuple[CompositeCohort, Tensor]:
@@ -118,7 +119,7 @@ class CompositeSimulator:
 
         def hazard(effects: Tensor, keep: Tensor) -> Tensor:
             hazards = Hazards(joint, population, effects, traits.select(keep))
-            return total([hazards.cumulative(each.select(keep)) for each in self.before])
+            return total([hazards.cumulative(each.select(keep)) for cells in self.before for each in cells])
 
         is_delayed = torch.full((len(self.cohort.ids),), bool(self.before))
         effects = _reaching_entry(joint, population, traits, is_delayed, hazard, self.exact)
