@@ -1,5 +1,7 @@
 """Several markers and outcomes, and hazards that move, by every method and through every call."""
 
+import weakref
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -9,7 +11,7 @@ from test_matrix import assert_finite, few_draws  # noqa: F401
 
 import jvtorch as jv
 from jvtorch.analysis.checks import predictive
-from jvtorch.fitting import hazard_nodes, timelines
+from jvtorch.fitting import hazard_nodes, run, timelines
 
 TWO = {"y": "y ~ t", "x": "log(x) ~ t + z"}
 CAUSES = {"a": "Surv(end, status == 1) ~ value(y) + log_variance", "b": "Surv(end, status == 2) ~ slope(y) + z"}
@@ -127,3 +129,16 @@ def test_events_are_the_same_when_drawn_a_block_of_subjects_at_a_time(name, visi
     monkeypatch.setattr(timelines, "BLOCK_SUBJECTS", 9)
     for found, expected in zip(drawn(), whole, strict=True):
         pd.testing.assert_frame_equal(found, expected, rtol=1e-6)
+
+
+def test_a_fit_that_needs_more_nodes_first_lets_go_of_its_subjects(visits, hurried, monkeypatch):
+    def search(posterior, *others):
+        held.append([each() is not None for each in rows])
+        rows.append(weakref.ref(posterior.likelihood.chunks.subjects.follow_ups[0].free.rows.log_weight))
+        return plain(posterior, *others)
+
+    held, rows, plain = [], [], run._search
+    monkeypatch.setattr(hazard_nodes, "COUNTS", (7,))
+    monkeypatch.setattr(run, "_search", search)
+    quick(jv.JointModel("id", "y ~ t", time="t").replace(**MODELS["competing"]), visits, method="svi")
+    assert held == [[], [False]]

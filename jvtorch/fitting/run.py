@@ -33,6 +33,7 @@ from jvtorch.joint.composite import Joint
 from jvtorch.runtime.devices import isolated
 from jvtorch.runtime.tensors import to_device
 
+type Start = tuple[AnyBlueprint, AnyIntegrator, Checkpoint | Tensor]
 LEAST_CHAINS, MOST_CHAINS = 8, 64
 CHEAP_CHAIN_POINTS = 16_000  # up to here, twice the chains take under 1.5 times as long on a CPU
 SVI_DRAWS, ML_DRAWS = 3000, 4096
@@ -45,12 +46,13 @@ def fit_cohort(
     """Start or resume a run, by the keeper's options. A `prior_width` is for runs that are not kept."""
 
     def run(device: torch.device) -> tuple[Result, AnyCohort]:
+        begin: Callable[[], Start]
         if saved := keeper.load(encoding.model, cohort.tables.fingerprint(), device):
             frozen: Any = saved.blueprint.encoding.cohort(cohort.tables)
-            integrator = saved.blueprint.integrator(frozen, by_points=saved.rule.by_points)
-            return _run(saved.blueprint, frozen, integrator, saved, keeper, device), frozen
-        blueprint, integrator, start = prepare(encoding, cohort, keeper.options.points is not None)
-        return _run(blueprint, cohort, integrator, start, keeper, device, prior_width), cohort
+            begin = partial(_frozen_start, saved.blueprint, frozen, saved.rule.by_points, saved)
+            return _run(begin, frozen, keeper, device), frozen
+        begin = partial(prepare, encoding, cohort, keeper.options.points is not None)
+        return _run(begin, cohort, keeper, device, prior_width), cohort
 
     with keeper.locked():
         return on_working_device(keeper.options.device, run)
@@ -59,22 +61,24 @@ def fit_cohort(
 @isolated()
 def fit_frozen(blueprint: AnyBlueprint, cohort: Any, options: Options) -> Result:
     """Fit a cohort under the units, knots and priors of another."""
-    integrator = blueprint.integrator(cohort, by_points=options.points is not None)
-    run = partial(_run, blueprint, cohort, integrator, blueprint.joint.start(), Keeper(options))
-    return on_working_device(options.device, run)
+    begin = partial(_frozen_start, blueprint, cohort, options.points is not None, blueprint.joint.start())
+    return on_working_device(options.device, partial(_run, begin, cohort, Keeper(options)))
+
+
+def _frozen_start(blueprint: AnyBlueprint, cohort: Any, by_points: bool, origin: Checkpoint | Tensor) -> Start:
+    return blueprint, blueprint.integrator(cohort, by_points=by_points), origin
 
 
 def _run(
-    blueprint: AnyBlueprint,
+    begin: Callable[[], Start],
     cohort: Any,
-    integrator: AnyIntegrator,
-    origin: Checkpoint | Tensor,
     keeper: Keeper,
     device: torch.device,
     prior_width: float = 1.0,
     choice: Choice | None = None,
 ) -> Result:
     """Run from a checkpoint, or afresh from a position near the mode."""
+    blueprint, integrator, origin = begin()  # made here, so that no caller keeps a large integrator alive
     options, data = keeper.options, DataUsed.count(blueprint.encoding, cohort, integrator.floored)
     announce = partial(tqdm.write, file=sys.stderr) if options.progress else lambda message: None
     prior = blueprint.prior().widened(prior_width)  # checked even where it plays no part
@@ -86,8 +90,8 @@ def _run(
     if is_undecided:
         choice = settle_compiling(posterior, start.to(device), options.method)
     if options.device == "auto" and device.type == "cuda":
-        likelihood = posterior.likelihood
-        require_agreement(blueprint, cohort, start, device, likelihood.rule.by_points, likelihood.compiled)
+        by_points, compiled = posterior.likelihood.rule.by_points, posterior.likelihood.compiled
+        require_agreement(blueprint, cohort, start, device, by_points, compiled)
     generator = torch.Generator(device)
     if isinstance(origin, Checkpoint):
         seed, modes, state = origin.seed, origin.modes, origin.state
@@ -106,8 +110,9 @@ def _run(
             )
             coarse, blueprint = blueprint, settle_nodes(blueprint, cohort, near, options.method == "ml")
             if (blueprint.hazard_nodes, blueprint.hazard_shape) != (coarse.hazard_nodes, coarse.hazard_shape):
-                integrator, start = blueprint.integrator(cohort), found[0].approximation.centre
-                return _run(blueprint, cohort, integrator, start, keeper, device, prior_width, choice)
+                del integrator, posterior
+                begin = partial(_frozen_start, blueprint, cohort, True, found[0].approximation.centre)
+                return _run(begin, cohort, keeper, device, prior_width, choice)
         modes, state = len(found), _first_state(posterior, found, options, generator.manual_seed(seed))
     if isinstance(state, SamplerState):
         position = state.point.position
