@@ -7,6 +7,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import jvtorch as jv
@@ -20,13 +21,29 @@ print(model.fit(jv.examples.paper_simulation(), seed=1, compile={}))
 """
 HEAVY = jv.JointModel(
     "id",
-    "log(bili) ~ year",
+    "y ~ year",
     random="year",
     time="year",
-    outcome="Surv(years, status == 2) ~ value(bili) + log_variance",
+    outcome="Surv(years, died) ~ value(y) + log_variance",
     distribution="student_t",
     baseline="weibull",
 )
+HEAVY_VALUES = {  # like log bilirubin's in `jv.examples.pbc_like`
+    "mean[Intercept]": 0.5,
+    "mean[year]": 0.19,
+    "log_variance[Intercept]": -2.6,
+    "marker_df": 5,
+    "random_sd[b0]": 1.0,
+    "random_sd[b1]": 0.18,
+    "random_sd[log_variance]": 0.8,
+    "random_corr[b0,b1]": 0.5,
+    "random_corr[b0,log_variance]": 0.4,
+    "random_corr[b1,log_variance]": 0.5,
+    "outcome[value(y)]": 1.0,
+    "outcome[log_variance]": 0.3,
+    "baseline[Intercept]": -4.0,
+    "baseline[shape]": 1.1,
+}
 
 
 def first_fit(scratch: Path) -> None:
@@ -70,7 +87,11 @@ def heavy(sizes: list[int], method: str) -> None:
     """A Student-t marker with a current-value hazard."""
     rows = {}
     for size in sizes:
-        meter, visits = Meter(), jv.examples.pbc_like(size, seed=1)
+        people = pd.DataFrame({"id": np.arange(size), "years": np.random.default_rng(1).uniform(4, 14, size)})
+        design = people.merge(pd.DataFrame({"year": [0, 0.5, *range(1, 14)]}), how="cross").query("year < years")
+        meter, visits = Meter(), HEAVY.simulate(design, HEAVY_VALUES, seed=1).dropna()
         fit = meter("fit", partial(HEAVY.fit, visits, method=method, compile=1, **QUIET))
-        rows[size] = meter.rows["fit"] | {"converged": float(fit.converged)}
+        table = fit.summary()
+        worst = ((table["mean"] - pd.Series(HEAVY_VALUES)).abs() / table["sd"]).max()
+        rows[size] = meter.rows["fit"] | {"converged": float(fit.converged), "worst error, in SDs": worst}
     show(f"A Student-t marker with a current-value hazard, by {method}", pd.DataFrame(rows).T)
