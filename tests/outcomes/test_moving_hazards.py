@@ -207,7 +207,7 @@ def test_the_readable_form_equals_brute_force_and_is_what_pyro_scores(case, visi
     point = torch.tensor([subject.b0[2000, 0], subject.b1[2000, 0] - 0.1 * ("spline" in case), subject.u[2000, 0]])
     point[2] += subject.values.get("log_variance[t]", 0) * visits["t"].mean()
     hazards = Hazards(blueprint.joint, population, point.repeat(40, 1), blueprint.traits(cohort))
-    cumulative = hazards.cumulative(timelines.between(0 * timelines.first.time, timelines.first.time))
+    cumulative = hazards.cumulative(timelines.between(0 * timelines.first.time, timelines.first.time, 32))
     assert float(cumulative[1]) == pytest.approx(subject.cumulative(0, subject.first["end"])[2000], rel=1e-3)
     trace = pyro.poutine.trace(model.pyro_model(visits)[0]).get_trace()
     trace.compute_log_prob()
