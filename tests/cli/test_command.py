@@ -122,6 +122,6 @@ def test_the_power_config_simulates_its_covariates(tmp_path):
 def test_short_simulation_based_calibration(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     calibration = importlib.import_module("calibration")
-    ranks = pd.DataFrame([calibration.replicate(30, {"draws": 12}, seed) for seed in range(1, 6)])
+    ranks = pd.DataFrame([calibration.replicate(30, {"draws": 50}, seed) for seed in range(1, 6)])
     assert stats.kstest(ranks.to_numpy().ravel(), "uniform").pvalue > 0.01
     assert ((ranks - 0.5).abs() <= 0.475).mean().mean() > 0.88
