@@ -33,6 +33,7 @@ from jvtorch.storage.resuming import exclusive, model_settings
 
 TABLE, IDENTITY, REPLICATES = "study.csv", "study.json", "replicates"
 MOST_REPLICATES = 100_000  # over all sizes
+LEAST_COMPILED = 750  # subjects: a study waits for its kernel
 LEARNED_TRANSFORMS = ("center", "scale", "poly", "bs", "cr", "cc")
 NEVER_ZERO = (
     r"(\w+\.)?(random_sd.*|residual_corr|outcome_sd|outcome_dispersion|marker_(df|stray.*)|transform.*"
@@ -214,7 +215,8 @@ def _simulate_and_fit(plan: _Plan, size: int, number: int) -> dict[str, Any]:
     try:
         visits = model.simulate(design.reset_index(drop=True), plan.values, seed=int(random.integers(2**32)))
         # Many fits repay compiling, and no replicate may depend on what is cached.
-        options: dict[str, Any] = {"compile": COMPILE_FROM[plan.options.get("method", Options.method)]} | plan.options
+        compile_from = max(LEAST_COMPILED, COMPILE_FROM[plan.options.get("method", Options.method)])
+        options: dict[str, Any] = {"compile": compile_from} | plan.options
         fit = model.fit(visits, seed=int(random.integers(2**32)), progress=False, **options)
         tables = {"joint": fit.summary().rename(columns={"mean": "estimate"})}
         if plan.two_stage:

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 os.environ.setdefault("JVTORCH_CACHE", str(ROOT / ".pytest_cache" / "kernels"))
 torch.set_num_threads(1)  # the tests run in parallel processes
 # So that no test depends on which kernels another has left in the cache.
-compiling.COMPILE_FROM["svi"] = 2000  # each further kind of model would take a minute to compile
+compiling.COMPILE_FROM |= {"hmc": 750, "svi": 2000}  # each further kind of model would take a minute to compile
 compiling.PAYS_FROM = compiling.PAYS_BY_POINTS = compiling.COMPILE_FROM
 compiling.MOST_SURROUNDED = 0
 

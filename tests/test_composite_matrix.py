@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 import pyro
 import pytest
-from helpers import quick
+import torch
+from helpers import encode, quick
 from test_matrix import assert_finite, few_draws  # noqa: F401
 
 import jvtorch as jv
 from jvtorch.analysis.checks import predictive
-from jvtorch.fitting import hazard_nodes, run, timelines
+from jvtorch.fitting import hazard_nodes, preparing, run, timelines
+from jvtorch.runtime.tensors import list_tensors
 
 TWO = {"y": "y ~ t", "x": "log(x) ~ t + z"}
 CAUSES = {"a": "Surv(end, status == 1) ~ value(y) + log_variance", "b": "Surv(end, status == 2) ~ slope(y) + z"}
@@ -129,6 +131,33 @@ def test_events_are_the_same_when_drawn_a_block_of_subjects_at_a_time(name, visi
     monkeypatch.setattr(timelines, "BLOCK_SUBJECTS", 9)
     for found, expected in zip(drawn(), whole, strict=True):
         pd.testing.assert_frame_equal(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["competing", "entry, strata, a changing covariate", "interval"])
+def test_follow_up_is_the_same_when_laid_out_a_block_of_subjects_at_a_time(name, visits, monkeypatch):
+    encoding, cohort = encode(jv.JointModel("id", "y ~ t", time="t").replace(**MODELS[name]), visits)
+    blueprint, whole, _ = preparing.prepare(encoding, cohort)
+    monkeypatch.setattr(timelines, "BLOCK_SUBJECTS", 3)
+    found = blueprint.integrator(cohort)
+    torch.testing.assert_close(*(list_tensors(each.subjects.follow_ups) for each in (found, whole)))
+
+
+def test_a_cohort_that_is_rehearsed_on_a_sample_is_searched_once_and_ends_at_the_same_maximum(visits, monkeypatch):
+    def search(*arguments):
+        searches.append(1)
+        return plain(*arguments)
+
+    model = jv.JointModel("id", "y ~ t", outcome="Surv(end, w) ~ value(y)", time="t", baseline="weibull")
+    model, searches, plain = model.replace(random_variance=False), [], run._search
+    monkeypatch.setattr(hazard_nodes, "COUNTS", (24,))
+    monkeypatch.setattr(run, "_search", search)
+    expected = quick(model, visits, method="ml").summary()
+    assert len(searches) == 2
+    monkeypatch.setattr(preparing, "REHEARSED_FROM", 0)
+    monkeypatch.setattr(preparing, "REHEARSED", 35)
+    found = quick(model, visits, method="ml").summary()
+    assert len(searches) == 3
+    assert ((found.iloc[:, 0] - expected.iloc[:, 0]).abs() < 0.05 * expected.iloc[:, 1]).all()
 
 
 def test_a_fit_that_needs_more_nodes_first_lets_go_of_its_subjects(visits, hurried, monkeypatch):

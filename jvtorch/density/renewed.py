@@ -22,6 +22,8 @@ FEW_PARAMETERS = 12  # with more, an error in the curvature is spread over more 
 LEAST_REFERENCE, MOST_REFERENCE, REFERENCE_FACTOR = 256, 16_384, 4  # points; and at least so many times the fixed ones
 SHARE = 0.7  # of the tolerance, for each part of the error, so that the next check passes too
 CHECKED_DRAWS = 6
+LEAST_SAMPLED, SAMPLED_SHARE = 4, 1 / 16  # of the minibatches
+SITES_REACH = 0.15  # in any coordinate
 MOST_NOISE = 0.6  # the variance that renewal adds to any gradient, in the sampler's standard coordinates
 STALE_RENEWALS, MOST_STALE = 15, 0.002  # the share of subjects whose points may be so old
 
@@ -51,6 +53,7 @@ class PointsPosterior(Density):
         super().__init__(PointsLikelihood(integrator, device, prior is None, **settings), prior, device)
         self.state = PointsState()
         self._chains: Tensor | None = None  # whose renewed points a batch of positions takes
+        self._learned_at: Tensor | None = None
 
     def _population(self, position: Tensor) -> Population:
         return self.joint.constrain(position.detach())[0]
@@ -62,10 +65,11 @@ class PointsPosterior(Density):
     @override
     def log_likelihood(self, position: Tensor, population: Population, batch: int | None) -> Tensor:
         value, tilt = self.likelihood(population, batch, self._chains), self.state.tilt
-        if tilt is None:
-            return value
-        # The correction levels off, or it would rise without end along a flat direction.
-        return value + (position - self.state.anchors[-1]).tanh() @ tilt / (1 if batch is None else self.batches)
+        return value if tilt is None else value + self._tilted(position, tilt) / (1 if batch is None else self.batches)
+
+    def _tilted(self, position: Tensor, tilt: Tensor) -> Tensor:
+        """The correction levels off, or it would rise without end along a flat direction."""
+        return (position - self.state.anchors[-1]).tanh() @ tilt
 
     @override
     def kernel_results(self, coefficients: Any) -> Sequence[Tensor]:
@@ -73,24 +77,40 @@ class PointsPosterior(Density):
         return self.likelihood.chunks.with_gradients(coefficients, None, self.likelihood.rule.nodes, 0, self._chains)
 
     def centre_on(self, position: Tensor) -> None:
-        """Learn the sites at a position (dimension,)."""
-        self.state.anchors.append(position.detach().clone())
+        """Learn the sites at a position (dimension,). A large cohort's are kept if they were learned nearby."""
+        self.state.anchors.append(position := position.detach().clone())
         self.state.tilt = None
         self._record_afresh()
-        self.likelihood.chunks.learn_sites(self.likelihood.model.coefficients(self._population(position[None])))
+        if self._learned_at is None or not self._sample or (position - self._learned_at).abs().max() > SITES_REACH:
+            self._learned_at = position
+            self.likelihood.chunks.learn_sites(self.likelihood.model.coefficients(self._population(position[None])))
+
+    @property
+    def _sample(self) -> slice | None:
+        """The minibatches that the checks of a large cohort take."""
+        sampled = max(LEAST_SAMPLED, math.ceil(self.batches * SAMPLED_SHARE))
+        return slice(sampled) if sampled < self.batches else None
+
+    @property
+    def _scale(self) -> float:
+        """From the `_sample` to the cohort."""
+        return self.batches / self._sample.stop if self._sample else 1
 
     @torch.enable_grad()
-    def _slope(self, count: int, salt: int = 0) -> Tensor:
+    def _slope(self, count: int, batches: slice | None, salt: int = 0) -> Tensor:
         """The log likelihood's gradient at the last anchor."""
         position = self.state.anchors[-1][None].clone().requires_grad_()
-        value = self.likelihood(self.joint.constrain(position)[0], count=count, salt=salt)
+        value = self.likelihood(self.joint.constrain(position)[0], batches, count=count, salt=salt)
         return torch.autograd.grad(value.sum(), position)[0][0].nan_to_num(0, 0, 0)
 
+    def _tilt(self, batches: slice | None) -> Tensor:
+        return self._slope(self.state.reference, batches) - self._slope(self.likelihood.rule.nodes, batches)
+
     def _true_slope(self, position: Tensor, tolerance: float) -> Tensor:
-        """`_slope` by so many points that an independent set agrees, over the spread of these draws."""
+        """The sample's `_slope` by so many points that an independent set agrees, over the spread of these draws."""
         while True:
-            first, second = (self._slope(self.state.reference, salt) for salt in (0, 1))
-            self.state.slope_error = float((position @ (first - second)).std()) / math.sqrt(2)
+            first, second = (self._slope(self.state.reference, self._sample, salt) for salt in (0, 1))
+            self.state.slope_error = float((position @ (first - second)).std()) * math.sqrt(self._scale / 2)
             if self.state.slope_error <= tolerance or self.state.reference >= MOST_REFERENCE:
                 return first
             self.state.reference *= 2
@@ -101,27 +121,28 @@ class PointsPosterior(Density):
         """A few fixed points err mostly by a slope, which many points measure once. What is left must pass a check."""
         likelihood, few = self.likelihood, position[:: max(1, len(position) // CHECKED_DRAWS)].detach()
         population, tolerance = self._population(few), likelihood.rule.tolerance * margin**0.25
-        changed = self._refine_entry(population)
+        changed, sample = self._refine_entry(population), self._sample
         if self._chains is not None:
             return changed
 
         def reference() -> Tensor:
-            return likelihood.value(population, self.state.reference, 0, likelihood.rule.fineness)
+            return likelihood.value(population, self.state.reference, 0, likelihood.rule.fineness, sample)
 
-        def passes(exact: Tensor, share: float = 1.0) -> bool:
-            curved = float((self.log_likelihood(few, population, None) - exact).std())
+        def is_settled(exact: Tensor, tilt: Tensor, share: float = 1.0) -> bool:
+            curved = float((likelihood(population, sample) + self._tilted(few, tilt) - exact).std()) * self._scale
             curved /= max(1, self.dimension / FEW_PARAMETERS) ** 0.5
             likelihood.error = math.hypot(curved, self.state.slope_error)
-            return math.hypot(curved / share, self.state.slope_error) <= tolerance
+            passes = math.hypot(curved / share, self.state.slope_error) <= tolerance
+            return passes or likelihood.rule.nodes >= MOST_FIXED
 
-        if self.state.tilt is not None and (passes(reference()) or likelihood.rule.nodes >= MOST_FIXED):
+        if self.state.tilt is not None and is_settled(reference(), self._tilt(sample) if sample else self.state.tilt):
             return changed
         self.centre_on(position.mean(0))
-        slope = self._true_slope(position, SHARE * tolerance)
-        exact = reference()
+        slope, exact = self._true_slope(position, SHARE * tolerance), reference()
         while True:
-            self.state.tilt = slope - self._slope(likelihood.rule.nodes)
-            if passes(exact, SHARE if likelihood.rule.nodes < MANY_FIXED else 1) or likelihood.rule.nodes >= MOST_FIXED:
+            tilt = slope - self._slope(likelihood.rule.nodes, sample)
+            if is_settled(exact, tilt, SHARE if likelihood.rule.nodes < MANY_FIXED else 1):
+                self.state.tilt = self._tilt(None) if sample else tilt
                 return True
             self._use(nodes=2 * likelihood.rule.nodes)
             if REFERENCE_FACTOR * likelihood.rule.nodes > self.state.reference:

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from jvtorch.integrals.chunks import Precomputed
 from jvtorch.parameters.blocks import Population
+from jvtorch.runtime.agreement import agree
 from jvtorch.runtime.compiled import Kernel
 from jvtorch.runtime.recording import record, run_program
 from jvtorch.runtime.replay import Pair
-from jvtorch.runtime.tensors import agree, list_tensors, map_tensors
+from jvtorch.runtime.tensors import list_tensors, map_tensors
 
 type Assemble = Callable[[Tensor, Callable[[Tensor, Population], Tensor]], Pair]  # see `Density.assemble`
 
@@ -43,7 +44,7 @@ class Surround:
         """Raises unless the kernel builds, and agrees with a plain call at positions that it was not recorded at."""
         self._run, moved = self.kernel.load(announce), self.position.roll(1, 0) + 0.01
         found, expected = self._run(self.constants, moved, *self.blank), self._plain(moved, *self.blank)
-        if not agree(found, expected, 1e-7, 1e-7):
+        if not agree(found, expected, 1e-8):
             raise RuntimeError("The compiled priors differ from the plain ones.")
 
     def coefficients(self, position: Tensor) -> Any:

@@ -12,11 +12,11 @@ from torch import Tensor
 from jvtorch.density.renewed import PointsPosterior, posterior_of
 from jvtorch.errors import first_line
 from jvtorch.fitting.composite import AnyBlueprint
+from jvtorch.runtime.agreement import agree
 from jvtorch.runtime.devices import choose_device
 
 CPU = torch.device("cpu")
 CHECKED_SUBJECTS = 32
-AGREEMENT = 2e-3  # of the gradient's length, and of the density: float32 rounding is far less
 
 
 def on_working_device[Found](name: str | torch.device, run: Callable[[torch.device], Found]) -> Found:
@@ -32,7 +32,7 @@ def on_working_device[Found](name: str | torch.device, run: Callable[[torch.devi
 
 
 def require_agreement(
-    blueprint: AnyBlueprint, cohort: Any, position: Tensor, device: torch.device, by_points: bool, compiled: bool
+    blueprint: AnyBlueprint, cohort: Any, position: Tensor, device: torch.device, by_points: bool
 ) -> None:
     """Compare the density and its gradient at a position (dimension,) with the CPU's, on a few subjects."""
     size = len(cohort.ids)
@@ -40,12 +40,11 @@ def require_agreement(
         cohort.select(np.arange(size) % math.ceil(size / CHECKED_SUBJECTS) == 0), by_points=by_points
     )
 
-    def evaluate(where: torch.device, compile_from: float) -> list[Tensor]:
-        posterior = posterior_of(integrator, blueprint.prior(), where, compile_from=compile_from)
+    def evaluate(where: torch.device) -> list[Tensor]:
+        posterior = posterior_of(integrator, blueprint.prior(), where)
         if isinstance(posterior, PointsPosterior):
             posterior.centre_on(position.to(where))
         return [each.cpu() for each in posterior.value_and_gradient(position.to(where)[None])]
 
-    for found, expected in zip(evaluate(device, 0 if compiled else math.inf), evaluate(CPU, math.inf), strict=True):
-        if expected.isfinite().all() and not (found - expected).norm() <= AGREEMENT * (1 + expected.norm()):
-            raise RuntimeError("its density differs from the CPU's.")
+    if not agree(evaluate(device), evaluate(CPU)):
+        raise RuntimeError("its density differs from the CPU's.")

@@ -17,7 +17,7 @@ from jvtorch.integrals.chunks import COMPILING, warn_uncompiled
 from jvtorch.integrals.shards import own_shard
 from jvtorch.runtime.background import build_later
 
-COMPILE_FROM = {"hmc": 750, "svi": 750, "ml": 20_000}  # from here on a kernel is worth having
+COMPILE_FROM = {"hmc": 20, "svi": 750, "ml": 20_000}  # from here on a kernel is worth having
 PAYS_FROM = {"hmc": 4000, "svi": 150_000, "ml": 80_000}  # and here it repays its compiling within one fit
 PAYS_BY_POINTS = {"hmc": 4000, "svi": 20_000, "ml": 40_000}
 MOST_SURROUNDED = 10_000  # subjects: with more, their own kernel takes nearly all the time

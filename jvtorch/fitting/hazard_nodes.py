@@ -22,7 +22,7 @@ EXACT_ERROR, EXACT_ERROR_PER_SUBJECT = 0.005, 5e-6  # of the maximised log likel
 def settle_nodes(
     blueprint: CompositeBlueprint, cohort: CompositeCohort, draws: Population, exact: bool
 ) -> CompositeBlueprint:
-    """Take the fewest that agree with `FINER` times as many, at some draws and at the subjects' fitted effects.
+    """Add nodes until they agree with `FINER` times as many, at some draws and at the subjects' fitted effects.
 
     The error is the SD across the draws of the whole log likelihood's. If `exact`, its mean counts too.
     """
@@ -44,7 +44,7 @@ def settle_nodes(
         values = [[each.log_density(*part).nansum() for part in parts] for each in hazards]
         return torch.tensor(values, dtype=torch.float64).sum(1) * known.sum() / (len(few.ids) * EFFECT_DRAWS)
 
-    for count in COUNTS:
+    for count in (each for each in COUNTS if each >= blueprint.hazard_nodes):
         reference = log_likelihood(FINER * count, fitted)
         for shape in (blueprint.hazard_shape, fitted):
             errors = log_likelihood(count, shape) - reference

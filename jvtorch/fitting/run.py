@@ -51,7 +51,7 @@ def fit_cohort(
             frozen: Any = saved.blueprint.encoding.cohort(cohort.tables)
             begin = partial(_frozen_start, saved.blueprint, frozen, saved.rule.by_points, saved)
             return _run(begin, frozen, keeper, device), frozen
-        begin = partial(prepare, encoding, cohort, keeper.options.points is not None)
+        begin = partial(prepare, encoding, cohort, keeper.options.points is not None, keeper.options.method == "ml")
         return _run(begin, cohort, keeper, device, prior_width), cohort
 
     with keeper.locked():
@@ -90,8 +90,7 @@ def _run(
     if is_undecided:
         choice = settle_compiling(posterior, start.to(device), options.method)
     if options.device == "auto" and device.type == "cuda":
-        by_points, compiled = posterior.likelihood.rule.by_points, posterior.likelihood.compiled
-        require_agreement(blueprint, cohort, start, device, by_points, compiled)
+        require_agreement(blueprint, cohort, start, device, posterior.likelihood.rule.by_points)
     generator = torch.Generator(device)
     if isinstance(origin, Checkpoint):
         seed, modes, state = origin.seed, origin.modes, origin.state

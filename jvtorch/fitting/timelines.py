@@ -22,7 +22,7 @@ from jvtorch.outcomes.observations import Observations
 from jvtorch.outcomes.survival.causes import FollowUp, first_events
 from jvtorch.outcomes.survival.moving import MovingHazard
 from jvtorch.outcomes.survival.nodes import Nodes, place_nodes
-from jvtorch.runtime.tensors import map_tensors
+from jvtorch.runtime.tensors import list_tensors, map_tensors
 
 INSTANT = 1e-6  # of the median follow-up
 LEAST_AVERAGED, MOST_AVERAGED = 12, 48  # times that an average is taken over
@@ -137,10 +137,15 @@ class Timelines:
         ]
 
     def spans(self, count: int) -> FollowUp[Span]:
-        """The cohort's own follow-up, in working units."""
-        return FollowUp._make(each and self._span(each) for each in self._follow_up(self.first, count))
+        """The cohort's own follow-up, in working units. The user's units take far more memory, so it goes by blocks."""
+        size = len(self.first.time)
+        blocks = [
+            [each and (self._stretch(each), each.owner) for each in self._follow_up(_only(self.first, start), count)]
+            for start in range(0, size, BLOCK_SUBJECTS)
+        ]
+        return FollowUp._make(_joined([*filter(None, parts)], size) for parts in zip(*blocks, strict=True))
 
-    def _span(self, timeline: Timeline) -> Span:
+    def _stretch(self, timeline: Timeline) -> Stretch:
         joint, hazards = self.joint, []
         courses = tuple(
             _course_rows(joint.markers[course.marker], course.function == "sd", designs)
@@ -152,9 +157,28 @@ class Timelines:
             moves = self.encoding.moving_covariates(self.encoding.outcomes[index].model)
             covariates = joint.outcomes[index].standardise(own) if moves else None
             hazards.append(HazardRows(covariates, *family.rows(timeline.time, stratum)))
-        counts = timeline.owner.bincount(minlength=len(self.first.time))
-        rows = Stretch(courses, tuple(hazards), (timeline.weight / timeline.time).log().clamp(min=LOG_NOTHING / 4))
-        return Span(rows, counts.cumsum(0) - counts, counts)
+        return Stretch(courses, tuple(hazards), (timeline.weight / timeline.time).log().clamp(min=LOG_NOTHING / 4))
+
+
+def _only[Tree](subjects: Tree, start: int) -> Tree:
+    """Tensors (subjects,), zero outside the block that starts here."""
+
+    def masked(each: Tensor) -> Tensor:
+        found = torch.zeros_like(each)
+        found[start : start + BLOCK_SUBJECTS] = each[start : start + BLOCK_SUBJECTS]
+        return found
+
+    return map_tensors(masked, subjects)
+
+
+def _joined(blocks: list[tuple[Stretch, Tensor]], size: int) -> Span | None:
+    """From each block's nodes and their owners."""
+    if not blocks:
+        return None
+    joined = (torch.cat(parts) for parts in zip(*map(list_tensors, blocks), strict=True))
+    rows, owner = map_tensors(lambda _: next(joined), blocks[0])
+    counts = owner.bincount(minlength=size)
+    return Span(rows, counts.cumsum(0) - counts, counts)
 
 
 class Cells:
@@ -170,10 +194,11 @@ class Cells:
         return bool((self.timelines.first.known & (self.start < self.end)).any())
 
     def __iter__(self) -> Iterator[Timeline]:
-        blocks = torch.arange(len(self.start)) // BLOCK_SUBJECTS
-        for block in range(math.ceil(len(blocks) / BLOCK_SUBJECTS)):
-            start, end = (each.where(blocks == block, 0) for each in (self.start, self.end))
-            found = self._kept[block] if block in self._kept else self.timelines.between(start, end, CELLS)
+        for block, start in enumerate(range(0, len(self.start), BLOCK_SUBJECTS)):
+            if block in self._kept:
+                found = self._kept[block]
+            else:
+                found = self.timelines.between(*_only((self.start, self.end), start), CELLS)
             if block < KEPT_BLOCKS:
                 self._kept[block] = found
             if found:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from jvtorch.errors import first_line
+from jvtorch.runtime.agreement import agree
 from jvtorch.runtime.compiled import Function, Kernel
 from jvtorch.runtime.tensors import list_tensors, map_tensors
 from jvtorch.runtime.threads import in_threads
@@ -55,9 +56,11 @@ class Chunked[Model, Subjects]:
         raise NotImplementedError
 
     def _compile(self, kernel: Kernel, example: tuple[Any, ...]) -> Function:
-        """Or leave it plain, unless it builds and runs on the `example`."""
+        """Or leave it plain, unless it builds and runs on the `example`. On a GPU it must also agree there."""
         try:
-            (function := kernel.load(lambda: self.announce(COMPILING)))(*example)
+            found = (function := kernel.load(lambda: self.announce(COMPILING)))(*example)
+            if self.device.type != "cpu" and not agree(found, kernel.function(*example)):
+                raise RuntimeError("It differs from the plain one.")
         except Exception as error:  # torch has no common type for a missing or failing compiler
             self.compiled, self._compiling_failed = False, True
             warn_uncompiled(first_line(error))

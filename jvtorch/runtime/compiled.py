@@ -89,18 +89,15 @@ class Kernel(NamedTuple):
                 announce()
                 self.build()
                 _loaded[path] = load(path)
-        run, ready = _loaded[path], Tensor.contiguous
-        listed: dict[int, tuple[Any, list[Tensor]]] = {}
+        run, listed = _loaded[path], dict[int, tuple[Any, list[Tensor]]]()
 
         def call(*values: Any) -> Sequence[Tensor]:
             first, second, *others = values
             if isinstance(second, Tensor):
-                return run(list(map(ready, list_tensors(values))))
+                return run(_flat(values))
             if id(second) not in listed:  # a chunk of subjects, which comes again and again
-                listed[id(second)] = second, list(map(ready, list_tensors(second)))
-            return run(
-                [*map(ready, list_tensors(first)), *listed[id(second)][1], *map(ready, list_tensors(tuple(others)))]
-            )
+                listed[id(second)] = second, _flat(second)
+            return run([*_flat(first), *listed[id(second)][1], *_flat(tuple(others))])
 
         return call
 
@@ -116,6 +113,10 @@ class Kernel(NamedTuple):
                 note.write_text(first_line(error))
             raise
         note.unlink(missing_ok=True)
+
+
+def _flat(tree: object) -> list[Tensor]:
+    return list(map(Tensor.contiguous, list_tensors(tree)))
 
 
 @cache

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jvtorch.errors import first_line
-from jvtorch.runtime.tensors import agree
+from jvtorch.runtime.agreement import agree
 
 type Pair = tuple[Tensor, Tensor]
 CALLS_BEFORE_RECORDING = 5  # of one shape: these warm the libraries up, and rare shapes are not worth the memory
@@ -32,7 +32,7 @@ class Replayed:
         if self.calls[shape] >= CALLS_BEFORE_RECORDING and not self.failed and self._make_room(shape):
             try:
                 replay = self._record(torch.zeros_like(argument))
-                if not agree(replay(argument), results, 1e-5, 1e-3):
+                if not agree(replay(argument), results, 1e-5):
                     raise RuntimeError("its results differ.")
                 self.graphs[shape] = replay
             except RuntimeError as error:

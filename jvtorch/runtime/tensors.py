@@ -1,4 +1,4 @@
-"""Walk the tensors inside nested tuples, named or not, and inside dataclasses that say so."""
+"""Walk the tensors inside nested tuples and inside dataclasses that say so, and put tensors on a device."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
@@ -42,9 +42,3 @@ def filled(numbers: Sequence[float], like: Tensor) -> Tensor:
     if like.device.type == "cpu":
         return like.new_tensor(numbers)
     return torch.stack([like.new_full((), number) for number in numbers])
-
-
-def agree(found: Sequence[Tensor], expected: Sequence[Tensor], relative: float, absolute: float) -> bool:
-    """Whether each pair is close. `torch.testing` takes most of a second to import what it needs."""
-    pairs = zip(found, expected, strict=True)
-    return all(one.allclose(other, relative, absolute, equal_nan=True) for one, other in pairs)

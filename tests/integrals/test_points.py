@@ -12,9 +12,13 @@ from helpers import assert_matches, encode, quick
 from scipy import stats
 
 import jvtorch as jv
+from jvtorch.density.posterior import Posterior
 from jvtorch.density.renewed import PointsPosterior
 from jvtorch.examples import CASES, MARKER_CASES, cohort
 from jvtorch.fitting.preparing import prepare
+from jvtorch.inference.mode import find_mode
+from jvtorch.inference.target import normal_noise
+from jvtorch.integrals import chunks
 from jvtorch.integrals.base import Quadrature
 from jvtorch.integrals.points import weighed
 from jvtorch.integrals.points.lattice import lattice, scores, uniforms
@@ -78,6 +82,28 @@ def test_the_gradient_equals_finite_differences_and_parameters_go_round(case):
     np.testing.assert_allclose(target.value_and_gradient(position[None])[1][0], differences / 2e-5, atol=1e-4)
     joint, population = blueprint.joint, blueprint.joint.constrain(position[None])[0]
     torch.testing.assert_close(joint.unconstrain(joint.restore(joint.report(population)))[0], position)
+
+
+def test_points_that_are_checked_on_a_sample_serve_the_whole_cohort(monkeypatch):
+    monkeypatch.setitem(chunks.BATCH_SUBJECTS, "cpu", 100)
+    encoding, everyone = encode(CASES["binary"].model, cohort("binary", 1600))
+    blueprint, collapsed, start = prepare(encoding, everyone)
+    exact = Posterior(collapsed, blueprint.prior(), CPU)
+    draws = find_mode(exact, start).approximation.colour(normal_noise(torch.Generator().manual_seed(0), 24, len(start)))
+    target = PointsPosterior(blueprint.integrator(everyone, by_points=True), blueprint.prior(), CPU)
+
+    def error():
+        return (target.value_and_gradient(draws)[0] - exact.value_and_gradient(draws)[0]).std()
+
+    target.centre_on(draws[0])
+    assert error() > target.likelihood.rule.tolerance
+    assert target.refine(draws)
+    assert not target.refine(draws)
+    assert error() < target.likelihood.rule.tolerance
+    resumed = PointsPosterior(blueprint.integrator(everyone, by_points=True), blueprint.prior(), CPU)
+    resumed.likelihood.use_rule(target.likelihood.rule)
+    resumed.restore(target.snapshot())
+    assert resumed.value_and_gradient(draws[:2])[0].equal(target.value_and_gradient(draws[:2])[0])
 
 
 def test_four_renewed_points_sample_the_exact_posterior():

@@ -1,6 +1,7 @@
 """What goes wrong with a GPU, faked so that it is tested without one."""
 
 import errno
+from types import SimpleNamespace
 
 import filelock
 import pandas as pd
@@ -54,11 +55,25 @@ def test_a_card_must_agree_with_the_cpu(small, monkeypatch, distribution, fault)
     plain, factors = Density.value_and_gradient, iter([fault, 1])
     monkeypatch.setattr(Density, "value_and_gradient", evaluate)
     if fault == 1:
-        card.require_agreement(blueprint, subjects, start, CPU, False, False)
+        card.require_agreement(blueprint, subjects, start, CPU, False)
         assert next(factors, None) is None
         return
     with pytest.raises(RuntimeError, match="differs from the CPU's"):
-        card.require_agreement(blueprint, subjects, start, CPU, False, False)
+        card.require_agreement(blueprint, subjects, start, CPU, False)
+
+
+@pytest.mark.parametrize("fault", [1.02, torch.nan])
+def test_a_cards_kernel_must_agree_with_the_plain_function(fault):
+    def kernel(factor):
+        return SimpleNamespace(function=plain, load=lambda announce: lambda values: plain(factor * values))
+
+    def plain(values):
+        return [values.sum(), values.log()]
+
+    cohort, example = chunks.Chunked(None, None, 1, torch.device("meta")), (torch.arange(5.0),)
+    assert cohort._compile(kernel(1.00001), example) is not plain
+    with pytest.warns(RuntimeWarning, match="differs from the plain one"):
+        assert cohort._compile(kernel(fault), example) is plain
 
 
 def test_calls_are_sized_by_free_memory_and_halved_when_it_runs_out(small, monkeypatch):

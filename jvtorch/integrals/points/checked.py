@@ -58,7 +58,7 @@ class PointsLikelihood:
     def __call__(
         self,
         population: Population,
-        batch: int | None = None,
+        batch: int | slice | None = None,
         chains: Tensor | None = None,
         count: int | None = None,
         salt: int = 0,
@@ -70,9 +70,11 @@ class PointsLikelihood:
         return Precomputed.apply(results, *list_tensors(coefficients))
 
     @torch.no_grad()
-    def value(self, population: Population, count: int, salt: int, entry_points: int) -> Tensor:
+    def value(
+        self, population: Population, count: int, salt: int, entry_points: int, batch: slice | None = None
+    ) -> Tensor:
         """See `PointsCohort.values`."""
-        return self.chunks.values(self.model.coefficients(population), count, salt, entry_points)[0]
+        return self.chunks.values(self.model.coefficients(population), count, salt, entry_points, batch)[0]
 
     def exact(self, population: Population) -> Tensor:
         """By twice as many points each time, until two estimates agree."""

@@ -65,8 +65,10 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
             subjects, subjects.ready(self._size, self._rule.dtype, self.device), subjects.numbers.to(self.device)
         )
 
-    def _chunks(self, batch: int | None = None) -> list[_Chunk]:
-        return [chunk for each in self._batches for chunk in each] if batch is None else self._batches[batch]
+    def _chunks(self, batch: int | slice | None = None) -> list[_Chunk]:
+        return (
+            self._batches[batch] if isinstance(batch, int) else [*each for each in self._batches[batch or slice(None)]]
+        )
 
     def learn_sites(self, coefficients: PointCoefficients) -> None:
         """At a population with a batch of one, from the sites so far."""
@@ -115,7 +117,7 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
         return torch.stack([self._run(kernel.estimates, chunk, chains, points)[0] for points in lattices])
 
     def with_gradients(
-        self, coefficients: PointCoefficients, batch: int | None, count: int, salt: int, chains: Tensor | None
+        self, coefficients: PointCoefficients, batch: int | slice | None, count: int, salt: int, chains: Tensor | None
     ) -> Sequence[Tensor]:
         """The log likelihood and its gradients by so many points: the renewed ones of `chains`, or else fixed ones."""
         chunks, lattices = self._chunks(batch), self._lattices(count)
@@ -142,7 +144,9 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
         results = self._map(evaluate, product(blocks, chunks))
         return join([reduce(add, islice(results, len(chunks))) for _ in blocks])
 
-    def values(self, coefficients: PointCoefficients, count: int, salt: int, entry_points: int) -> Sequence[Tensor]:
+    def values(
+        self, coefficients: PointCoefficients, count: int, salt: int, entry_points: int, batch: slice | None
+    ) -> Sequence[Tensor]:
         """The log likelihood (chains,) alone, by fixed points that share nothing with those of another `salt`."""
         self._load(coefficients, kernel.estimates)
         kind, lattices = self._kind, self._lattices(count)
@@ -152,7 +156,7 @@ class PointsCohort(Chunked[PointsModel, PointSubjects]):
             return (self._parts(chunk, chains, lattices).logsumexp(0) - math.log(count)).sum(1)
 
         self._kind = to_device(self.model.kind(entry_points, self._rule.dtype), self.device)
-        total = reduce(torch.add, self._map(evaluate, self._chunks()))
+        total = reduce(torch.add, self._map(evaluate, self._chunks(batch)))
         self._kind = kind
         return [total]
 
