@@ -140,7 +140,10 @@ class Timelines:
         """The cohort's own follow-up, in working units. The user's units take far more memory, so it goes by blocks."""
         size = len(self.first.time)
         blocks = [
-            [each and (self._stretch(each), each.owner) for each in self._follow_up(_only(self.first, start), count)]
+            [
+                each and (self._stretch(each), each.owner.int())
+                for each in self._follow_up(_only(self.first, start), count)
+            ]
             for start in range(0, size, BLOCK_SUBJECTS)
         ]
         return FollowUp._make(_joined([*filter(None, parts)], size) for parts in zip(*blocks, strict=True))

@@ -84,6 +84,18 @@ def test_the_gradient_equals_finite_differences_and_parameters_go_round(case):
     torch.testing.assert_close(joint.unconstrain(joint.restore(joint.report(population)))[0], position)
 
 
+def test_fixed_points_are_not_those_that_the_sites_were_fitted_to():
+    """The same ones would bias every subject's estimate alike, which adds up over a cohort."""
+    encoding, everyone = encode(CASES["binary"].model, cohort("binary", 4000))
+    blueprint, collapsed, start = prepare(encoding, everyone)
+    centre, scale = find_mode(exact := Posterior(collapsed, None, CPU), start).approximation
+    target = PointsPosterior(blueprint.integrator(everyone, by_points=True), blueprint.prior(), CPU)
+    target.centre_on(centre)
+    slope = exact.value_and_gradient(centre[None])[1][0]
+    own, *others = (((target._slope(64, None, salt) - slope) @ scale).norm() for salt in range(7))
+    assert own < 1.5 * max(others)
+
+
 def test_points_that_are_checked_on_a_sample_serve_the_whole_cohort(monkeypatch):
     monkeypatch.setitem(chunks.BATCH_SUBJECTS, "cpu", 100)
     encoding, everyone = encode(CASES["binary"].model, cohort("binary", 1600))

@@ -17,6 +17,7 @@ POINTS_PER_EFFECT = 20
 MOST_ROUNDS = 20
 SETTLED, LONGEST_STEP = 0.15, 3.0  # in the points' own SDs
 DAMPING = 0.8
+SALT = -(2**32)  # no estimate may use the points that its site was fitted to, or it would be biased
 LEAST_SD = 0.05  # sites learned under a narrower population would say nothing of a wider one
 
 
@@ -30,7 +31,7 @@ def learn_sites(
         return Sites(*(factor.new_zeros(*[0] * axes, len(subjects.visits), dtype=dtype) for axes in (2, 1)))
     identity = torch.eye(factor.shape[1], dtype=factor.dtype, device=device)
     coefficients = coefficients._replace(factor=torch.linalg.cholesky(factor @ factor.mT + LEAST_SD**2 * identity))
-    integrand = PointIntegrand(kind, coefficients, subjects.ready(size, dtype, device))
+    integrand = PointIntegrand(kind, coefficients, subjects.ready(size, dtype, device, SALT))
     count = len(subjects.keys)
     root, away = _by_subject(integrand.factor, count), _by_subject(integrand.origin(), count)
     # The points' precision and mean, for x.
@@ -47,7 +48,8 @@ def learn_sites(
             break
         if (change <= SETTLED).any():
             moving = moving[change > SETTLED]
-            integrand = PointIntegrand(kind, coefficients, subjects.select(moving.cpu()).ready(size, dtype, device))
+            left = subjects.select(moving.cpu())
+            integrand = PointIntegrand(kind, coefficients, left.ready(size, dtype, device, SALT))
 
     inverse = torch.linalg.solve_triangular(root, identity, upper=False)
     own = inverse.mT @ (precision - identity) @ inverse

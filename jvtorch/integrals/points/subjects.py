@@ -182,14 +182,16 @@ class PointSubjects(NamedTuple):
         """Independent shifts (dimensions, salts, subjects) that depend on no other subject."""
         return uniforms(self.keys + scramble(salts)[:, None], dimensions)
 
-    def ready(self, dimensions: int, dtype: torch.dtype = torch.float64, device: torch.device | None = None) -> Padded:
+    def ready(
+        self, dimensions: int, dtype: torch.dtype = torch.float64, device: torch.device | None = None, salt: int = 0
+    ) -> Padded:
         """For so many effects that vary."""
         padded = Padded(
             tuple(each.padded() for each in self.markers),
             self.outcomes,
             tuple(FollowUp._make(part and part.padded() for part in each) for each in self.follow_ups),
             self.traits,
-            self.shifts(dimensions, torch.zeros(1, dtype=torch.long)),
+            self.shifts(dimensions, torch.tensor([salt])),
         )
         return to_device(map_tensors(lambda each: each.to(dtype) if each.is_floating_point() else each, padded), device)
 
