@@ -4,6 +4,8 @@ Where the weights are even this matches the posterior's moments, as expectation 
 it leans on the points' own normal, which makes it a variational Newton step. No subject's site depends on another's.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -14,7 +16,8 @@ from jvtorch.integrals.points.model import PointCoefficients, PointsKind
 from jvtorch.integrals.points.subjects import PointSubjects
 
 POINTS_PER_EFFECT = 20
-MOST_ROUNDS = 20
+MOST_ROUNDS, FREE_ROUNDS = 20, 5
+MOST_RESHAPING = 0.4  # in a later round, or one point on a steep wall could leave a site far too narrow
 SETTLED, LONGEST_STEP = 0.15, 3.0  # in the points' own SDs
 DAMPING = 0.8
 SALT = -(2**32)  # no estimate may use the points that its site was fitted to, or it would be biased
@@ -42,8 +45,9 @@ def learn_sites(
         precision = identity + root.mT @ own @ root
         mean = torch.linalg.solve(precision, root.mT @ (pull + own @ away))
     moving = torch.arange(count, device=device)
-    for _ in range(MOST_ROUNDS):
-        precision[moving], mean[moving], change = _improve(integrand, precision[moving], mean[moving])
+    for done in range(MOST_ROUNDS):
+        most = math.inf if done < FREE_ROUNDS else MOST_RESHAPING
+        precision[moving], mean[moving], change = _improve(integrand, precision[moving], mean[moving], most)
         if (change <= SETTLED).all():
             break
         if (change <= SETTLED).any():
@@ -92,7 +96,7 @@ def _guess_marker(marker: MarkerIntegrand, shift: Tensor, effects: Tensor | None
     own[:, b[:, None], b], pull[:, b] = weighed @ design, weighed @ residual
 
 
-def _improve(integrand: PointIntegrand, precision: Tensor, mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _improve(integrand: PointIntegrand, precision: Tensor, mean: Tensor, most: float) -> tuple[Tensor, Tensor, Tensor]:
     """One damped round: the new precision (subjects, d, d) and mean (subjects, d, 1), and how far each has moved."""
     size = precision.shape[1]
     identity, count = (
@@ -122,7 +126,9 @@ def _improve(integrand: PointIntegrand, precision: Tensor, mean: Tensor) -> tupl
     curvature = -torch.linalg.solve((z - centre) @ weighed, (scale.mT @ gradient @ weighed).mT)
     values, vectors = torch.linalg.eigh(lower @ (curvature + curvature.mT) / 2 @ lower.mT)
     target = identity + (vectors * values.relu()[:, None]) @ vectors.mT
-    improved, at = precision.lerp(target, DAMPING), mean + scale @ centre
-    step = DAMPING * (at + torch.linalg.solve(improved, slope - at) - mean)
-    length, reshaping = (lower.mT @ step).norm(dim=(1, 2)), (scale.mT @ improved @ scale - identity).abs().amax((1, 2))
-    return improved, mean + step * (LONGEST_STEP / length).clamp(max=1)[:, None, None], length.maximum(reshaping)
+    reshaping = (scale.mT @ target @ scale - identity).abs().amax((1, 2), keepdim=True)
+    damping = (most / reshaping).clamp(max=DAMPING)
+    improved, at = precision.lerp(target, damping), mean + scale @ centre
+    step = damping * (at + torch.linalg.solve(improved, slope - at) - mean)
+    length = (lower.mT @ step).norm(dim=1, keepdim=True)
+    return improved, mean + step * (LONGEST_STEP / length).clamp(max=1), length.maximum(damping * reshaping).flatten()
