@@ -3,11 +3,13 @@
 import warnings
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import pandas as pd
 
 import jvtorch as jv
 from jvtorch.inference import sampler
+from jvtorch.integrals.points import weighed
 from jvtorch.storage.checkpoint import FORMAT_VERSION
 
 FOLDER = Path(__file__).resolve().parent.parent / "tests/formats" / str(FORMAT_VERSION)
@@ -21,6 +23,7 @@ MODEL = jv.JointModel(
     priors={"outcome[level]": "normal(0, 1)"},
 )
 CASES = ("probit", "ordinal", "nominal", "gaussian", "negative_binomial", "survival", "ar1", "unstructured", "variance")
+FINE_POINTS = 32_768
 
 WIDER: dict[str, dict[str, Any]] = {
     "options": {
@@ -75,8 +78,14 @@ def main() -> None:
         lock.unlink()
 
 
+def fine_predictions(fit: jv.Fit, visits: pd.DataFrame) -> pd.DataFrame:
+    """For the first three subjects, by so many points that it does not matter where they lie."""
+    with patch.multiple(weighed, COUNTS=(FINE_POINTS,), LEAST_ANCHORED=FINE_POINTS):
+        return fit.predict(visits.query("id < 3")).select_dtypes("number")
+
+
 def _write_wider(options: dict[str, Any]) -> None:
-    """Fits by points, each with the checkpoint of its run and its predictions for the first three subjects."""
+    """Fits by points, each with the checkpoint of its run and its `fine_predictions`."""
     (folder := FOLDER / "wider").mkdir()
     sampler.WINDOWS, sampler.MAX_STEPS, sampler.RETRIES = (8,), 2, 0  # any draws will do
     visits = jv.examples.pbc_like(60)
@@ -87,7 +96,7 @@ def _write_wider(options: dict[str, Any]) -> None:
         model = jv.JointModel("id", time="year", **arguments)
         fit = model.fit(visits, checkpoint=folder / f"{name}.checkpoint.jvt", **options)
         fit.save(folder / f"{name}.jvt")
-        fit.predict(visits.query("id < 3")).select_dtypes("number").to_csv(folder / f"{name}.csv")
+        fine_predictions(fit, visits).to_csv(folder / f"{name}.csv")
     for lock in folder.glob(".*.lock"):
         lock.unlink()
 

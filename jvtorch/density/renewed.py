@@ -23,7 +23,7 @@ LEAST_REFERENCE, MOST_REFERENCE, REFERENCE_FACTOR = 256, 16_384, 4  # points; an
 SHARE = 0.7  # of the tolerance, for each part of the error, so that the next check passes too
 CHECKED_DRAWS = 6
 LEAST_SAMPLED, SAMPLED_SHARE = 4, 1 / 16  # of the minibatches
-SITES_REACH = 0.15  # in any coordinate
+SITES_KEPT_FROM, SITES_REACH = 16_384, 0.15  # subjects; and in any coordinate
 MOST_NOISE = 0.6  # the variance that renewal adds to any gradient, in the sampler's standard coordinates
 STALE_RENEWALS, MOST_STALE = 15, 0.002  # the share of subjects whose points may be so old
 
@@ -81,7 +81,8 @@ class PointsPosterior(Density):
         self.state.anchors.append(position := position.detach().clone())
         self.state.tilt = None
         self._record_afresh()
-        if self._learned_at is None or not self._sample or (position - self._learned_at).abs().max() > SITES_REACH:
+        last = self._learned_at if self.size >= SITES_KEPT_FROM else None
+        if last is None or (position - last).abs().max() > SITES_REACH:
             self._learned_at = position
             self.likelihood.chunks.learn_sites(self.likelihood.model.coefficients(self._population(position[None])))
 

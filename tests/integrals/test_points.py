@@ -12,6 +12,7 @@ from helpers import assert_matches, encode, quick
 from scipy import stats
 
 import jvtorch as jv
+from jvtorch.density import renewed
 from jvtorch.density.posterior import Posterior
 from jvtorch.density.renewed import PointsPosterior
 from jvtorch.examples import CASES, MARKER_CASES, cohort
@@ -98,6 +99,7 @@ def test_fixed_points_are_not_those_that_the_sites_were_fitted_to():
 
 def test_points_that_are_checked_on_a_sample_serve_the_whole_cohort(monkeypatch):
     monkeypatch.setitem(chunks.BATCH_SUBJECTS, "cpu", 100)
+    monkeypatch.setattr(renewed, "SITES_KEPT_FROM", 0)
     encoding, everyone = encode(CASES["binary"].model, cohort("binary", 1600))
     blueprint, collapsed, start = prepare(encoding, everyone)
     exact = Posterior(collapsed, blueprint.prior(), CPU)

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import MODEL, quick
+from write_format_files import fine_predictions
 
 import jvtorch as jv
 from jvtorch.density.posterior import Posterior
@@ -265,7 +266,7 @@ def test_fits_by_points_open_in_every_format_that_has_them(version, name, path, 
     folder = FORMATS / str(version) / "wider"
     visits = pd.read_csv(folder / "visits.csv")
     fit, expected = jv.load(folder / f"{name}.jvt", visits), pd.read_csv(folder / f"{name}.csv", index_col=0)
-    np.testing.assert_allclose(fit.predict(visits.query("id < 3"))[expected.columns], expected, atol=1e-3)
+    np.testing.assert_allclose(fine_predictions(fit, visits), expected, atol=1e-3)
     path.write_bytes((folder / f"{name}.checkpoint.jvt").read_bytes())
     resumed = quick(fit.model, visits, checkpoint=path, draws=6)
     np.testing.assert_allclose(resumed.result.draws[:, :4], fit.result.draws, rtol=1e-9)
