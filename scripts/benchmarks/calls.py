@@ -53,6 +53,12 @@ def _after_fit(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> dic
     }
 
 
+def _time_cached(meter: Meter, name: str, call: Callable[[], Any]) -> Any:
+    """A call that had to compile is timed again."""
+    kernels, found = set(cache_directory().glob("*.pt2")), meter(name, call)
+    return found if set(cache_directory().glob("*.pt2")) == kernels else meter(name, call)
+
+
 def time_calls(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> pd.DataFrame:
     """Every call on one cohort, each on a fit with nothing cached."""
     meter, folder = Meter(), scratch / secrets.token_hex(4)
@@ -61,9 +67,9 @@ def time_calls(model: jv.JointModel, visits: pd.DataFrame, scratch: Path) -> pd.
     meter("read", lambda: jv.read(folder / "visits.csv"))
     meter("design", lambda: read_cohort(model.specification, visits, None))
     for method in ("ml", "svi", "hmc"):
-        fit = meter(f"fit by {method}", partial(model.fit, visits, method=method, **QUIET))
+        fit = _time_cached(meter, f"fit by {method}", partial(model.fit, visits, method=method, **QUIET))
     for name, call in _after_fit(model, visits, folder).items():
-        meter(name, partial(call, jv.Fit(fit.result, fit.cohort, fit.model, (visits, None))))
+        _time_cached(meter, name, lambda call=call: call(jv.Fit(fit.result, fit.cohort, fit.model, (visits, None))))
     command = [*write_config(folder / "model.toml", model, folder / "visits.csv"), "--method", "svi"]
     commands = {
         "command: fit by svi": command,
@@ -121,18 +127,16 @@ def by_shape(scratch: Path) -> None:
 
 
 def by_family(cases: list[str], sizes: list[int], methods: list[str]) -> None:
-    """Each family and structure. A fit that had to compile is timed again."""
+    """Each family and structure."""
     seed, tables = secrets.randbits(16), {}
     for size in sizes:
         meter = Meter()
         for case, method in product(cases, methods):
-            name, kernels = f"{case} by {method}", set(cache_directory().glob("*.pt2"))
+            name = f"{case} by {method}"
             call = partial(
                 jv.examples.CASES[case].model.fit, jv.examples.cohort(case, size, seed), method=method, **QUIET
             )
-            fit = meter(name, call)
-            if set(cache_directory().glob("*.pt2")) != kernels:
-                meter(name, call)
+            fit = _time_cached(meter, name, call)
             meter.rows[name]["converged"] = float(fit.converged)
         tables[size] = meter.table()
     show(f"Each family and structure by subjects, seed {seed}", pd.concat(tables, axis=1))
