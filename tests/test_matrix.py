@@ -98,7 +98,9 @@ METHODS = ["hmc", pytest.param("svi", marks=pytest.mark.slow), "ml"]
 @pytest.mark.parametrize("name", MODELS)
 def test_every_call_works(name, method, few_draws, tmp_path):
     case, model = MODELS[name]
-    visits, has_outcome = cohort(case, 100 if method == "ml" else 40, seed=1), model.specification.outcome is not None
+    # With 100 subjects, this likelihood peaks at a correlation of 1, where the outcome's effects have no intervals.
+    size = 40 if method != "ml" else 200 if name == "inertia" else 100
+    visits, has_outcome = cohort(case, size, seed=1), model.specification.outcome is not None
     with pytest.raises(jv.Stopped):
         quick(model, visits, method=method, checkpoint=tmp_path / "run.jvt", max_time=0)
     fit = quick(model, visits, method=method, checkpoint=tmp_path / "run.jvt", draws=None if method == "hmc" else 80)
