@@ -44,7 +44,7 @@ def build_later(kernels: Iterable[Kernel]) -> None:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": folders.rstrip(os.pathsep)},
-            start_new_session=True,
+            process_group=0,  # not a new session, which Linux would give a full share of the CPU however nice it is
         )
         threading.Thread(target=builder.wait, daemon=True).start()
 

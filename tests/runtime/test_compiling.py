@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import os
 import pickle
 import re
 import subprocess
@@ -71,6 +72,19 @@ def test_the_queue_holds_no_data_and_a_failure_is_not_retried(cold, small, monke
     with pytest.warns(RuntimeWarning, match="could not be compiled"):
         quick(model, small, compile=True)
     assert len(attempts) == kernels + 1
+
+
+def test_the_builder_shares_the_fits_session_but_not_its_interrupts(cold, monkeypatch):
+    """Linux weighs niceness only within a session, so in one of its own the builder would take half of a core."""
+    started, plain = [], subprocess.Popen
+    monkeypatch.setattr(background, "BUILDER", "import time; time.sleep(60)")
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *given, **named: started.append(plain(*given, **named)) or started[0]
+    )
+    background.build_later([])
+    session, group = os.getsid(started[0].pid), os.getpgid(started[0].pid)
+    started[0].kill()
+    assert (session, group) == (os.getsid(0), started[0].pid)
 
 
 def test_a_kernel_that_cannot_be_called_gives_way_to_the_plain_one(cold, small, monkeypatch):
